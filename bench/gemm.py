@@ -64,6 +64,8 @@ def _bars(rows: list[Row]) -> list[Row]:
             bars += [
                 bar(f"{group} {dtype}: aligned, geometric mean", geometric_mean(aligned), 0.97),
                 bar(f"{group} {dtype}: aligned, worst", min(aligned), 0.85),
+                bar(f"{group} {dtype}: aligned, target for the mean", geometric_mean(aligned), 1.03),
+                bar(f"{group} {dtype}: aligned, target for the worst", min(aligned), 0.95),
                 bar(f"{group} {dtype}: unaligned, worst", min(r["speed-up"] for r in chosen if not r["aligned"]), 2.5),
                 bar(f"{group} {dtype}: fused sigmoid, worst", min(fused), 1.1),
             ]

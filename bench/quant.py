@@ -35,7 +35,18 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "int8": {"bits": 8},
 }
 _CLOSE_VARIANTS = ("fp16", "zero points", "groups of 64")
-_PEER_GOALS = {1: 1.2, 8: 1.15, 16: 1.15, 32: 1.0, 64: 1.0, 128: 1.0, 256: 1.0}  # above, the goal is against cuBLAS
+_VARIANT_TOKENS, _ISOLATED_TOKENS = (1, 8, 16, 32, 64, 128, 256, 1024), (1, 16, 64)
+_PEER_GOALS = {1: 1.2, 8: 1.15, 16: 1.15, 32: 1.0, 64: 1.0, 128: 1.0, 256: 1.0}
+_CUBLAS_GOALS = {1024: 0.95, 4096: 0.95}
+# (the least M, the most, the rival, the speed-up as a geometric mean)
+_TARGETS = [
+    (1, 1, "best peer", 1.4),
+    (2, 32, "best peer", 1.5),
+    (33, 64, "best peer", 1.4),
+    (65, 128, "best peer", 1.2),
+    (129, 4096, "cuBLAS", 1.0),
+]
+_RIVALS = ("best peer", "cuBLAS")
 _CHECKED_ROWS = 256
 
 
@@ -78,6 +89,10 @@ def _call_peer(call: peers.Call, xs: Sequence[torch.Tensor], i: int) -> torch.Te
     return call(xs[i], i)
 
 
+def _best_settings(times: dict[tuple[str, str], float]) -> dict[str, float]:
+    return {name: min(time for (other, _), time in times.items() if other == name) for name, _ in times}
+
+
 def _measure_layer(group: str, n: int, k: int, names: list[str]) -> Iterator[Row]:
     dense = torch.randn(n, k, dtype=torch.bfloat16, device="cuda").mul_(k**-0.5)
     ours = {name: _Ours(dense, variant) for name, variant in {"ours": {}, **VARIANTS}.items()}
@@ -88,7 +103,7 @@ def _measure_layer(group: str, n: int, k: int, names: list[str]) -> Iterator[Row
     sink, hopper = torch.zeros(1, dtype=torch.int32, device="cuda"), ck.sm_version() >= 90
     for m in TOKENS:
         xs = torch.randn(copies, m, k, dtype=torch.bfloat16, device="cuda").unbind()
-        timed = ours if m in _PEER_GOALS or m == 1024 else {"ours": ours["ours"]}
+        timed = ours if m in _VARIANT_TOKENS else {"ours": ours["ours"]}
         errors = {name: layer.check(xs[0]) for name, layer in timed.items()}
         contenders: Contenders = {(name, ""): layer.contender(xs) for name, layer in timed.items()}
         cublas = functools.partial(_call_peer, lambda x, i: torch.nn.functional.linear(x, denses[i]), xs)
@@ -100,9 +115,12 @@ def _measure_layer(group: str, n: int, k: int, names: list[str]) -> Iterator[Row
                 if not reference.relative_error(call(xs[0], 0), unquantised) < 0.2:  # int4 itself costs about 0.11
                     raise RuntimeError(f"{name} ({setting}) is wrong at {m} x {n} x {k}")
                 contenders[name, setting] = functools.partial(_call_peer, call, xs), copies
-        best: dict[str, float] = {}
-        for (name, _), time_us in timing.device_times(contenders, rounds=5).items():
-            best[name] = min(time_us, best.get(name, time_us))
+        best, alone = _best_settings(timing.device_times(contenders, rounds=5)), {}
+        if m in _ISOLATED_TOKENS:
+            chosen = {key: value for key, value in contenders.items() if key[0] in ("ours", "cuBLAS", *names)}
+            apart = _best_settings(timing.isolated_times(chosen, rounds=3))
+            alone = {f"{name} alone": apart[name] for name in ("ours", "cuBLAS")}
+            alone |= {"best peer alone": min(apart[name] for name in names)} if names else {}
         peer = min((best[name] for name in names if name in best), default=None)
         ratios = {"over best peer": peer and peer / best["ours"], "over cuBLAS": best["cuBLAS"] / best["ours"]}
         yield {
@@ -111,6 +129,7 @@ def _measure_layer(group: str, n: int, k: int, names: list[str]) -> Iterator[Row
             "M": m,
             **best,
             **ratios,
+            **alone,
             "error": errors["ours"],
             "fp16 error": errors.get("fp16"),
         }
@@ -132,6 +151,7 @@ def _summary(rows: list[Row], names: list[str]) -> list[Row]:
                 "over best peer": geometric_mean(over_peer) if over_peer else None,
                 "worst": min(over_peer, default=None),
                 **{f"over {name}": _mean(rows, m, name, "ours") for name in ("cuBLAS", *names, "read floor")},
+                **{f"alone, over {name}": _mean(rows, m, f"{name} alone", "ours alone") for name in _RIVALS},
                 **{f"{name} time": _mean(rows, m, name, "ours") for name in VARIANTS},
             }
         )
@@ -139,12 +159,21 @@ def _summary(rows: list[Row], names: list[str]) -> list[Row]:
 
 
 def _bars(group: str, rows: list[Row], summary: list[Row]) -> list[Row]:
+    def speed_ups(least: int, most: int, rival: str) -> list[float]:
+        return [row[f"over {rival}"] for row in rows if least <= row["M"] <= most and row[f"over {rival}"]]
+
+    goals = [
+        (m, m, rival, goal)
+        for rival, by_m in zip(_RIVALS, (_PEER_GOALS, _CUBLAS_GOALS), strict=True)
+        for m, goal in by_m.items()
+    ]
     bars = []
-    for line in summary:
-        m = line["M"]
-        rival = "best peer" if m in _PEER_GOALS else "cuBLAS"
-        bars.append(bar(f"{group}: M={m} over {rival}", line[f"over {rival}"], _PEER_GOALS.get(m, 0.95)))
-    worst = min(row["over best peer" if row["M"] in _PEER_GOALS else "over cuBLAS"] for row in rows)
+    for kind, spans in (("floor", goals), ("target", _TARGETS)):
+        for least, most, rival, goal in spans:
+            name = f"{group}: {kind} for M={least}{f' to {most}' * (most > least)} over {rival}"
+            bars.append(bar(name, geometric_mean(speed_ups(least, most, rival)), goal))
+    bars.append(bar(f"{group}: target for the worst point over best peer", min(speed_ups(1, 4096, "best peer")), 0.97))
+    worst = min(speed_ups(1, 1023, "best peer") + speed_ups(1024, 4096, "cuBLAS"))
     bars.append(bar(f"{group}: worst point", worst, 0.9))
     for name in _CLOSE_VARIANTS:
         slowest = max(line[f"{name} time"] or 0 for line in summary)
@@ -177,7 +206,8 @@ def _compile_ours(layers: list[tuple[int, int]]) -> None:
     calls = []
     for (n, k), variant in itertools.product(layers, ({}, *VARIANTS.values())):
         weight = _quantize(torch.empty(n, k, device="meta"), **variant)
-        calls += [(ck.linear, (torch.empty(m, k, dtype=_dtype_of(variant), device="meta"), weight)) for m in TOKENS]
+        for m in _VARIANT_TOKENS if variant else TOKENS:
+            calls.append((ck.linear, (torch.empty(m, k, dtype=_dtype_of(variant), device="meta"), weight)))
     precompile_calls((op, arguments, {}) for op, arguments in calls)
 
 

@@ -61,11 +61,13 @@ def _measure(name: str, shape: Shape, peers: dict[str, Call]) -> Row:
         raise RuntimeError(f"{name} on {shape} is wrong: its relative error is {error:.3g}")
     calls = {peer: call for peer, call in peers.items() if _error(call, first, exact) <= 3 * tolerance}
     del exact
-    target = first[0].new_empty(size // 2 & -64)  # a copy of an odd length runs far below the device's rate
+    # A copy of some lengths runs far below the device's rate, so this one takes whole megabytes and is scaled.
+    target = first[0].new_empty((size & -(1 << 20) or size) // 2)
     calls |= {"ours": case.ours, "copy": lambda x, *_: target.copy_(x.view(-1)[: len(target)])}
     times = timing.device_times(
         {who: (functools.partial(lambda call, i: call(*sets[i]), call), copies) for who, call in calls.items()}, 5
     )
+    times["copy"] *= size / target.nbytes
     best = min(us for who, us in times.items() if who in _PEERS)
     return {
         "op": name,

@@ -26,6 +26,7 @@ _PACKED = [
     GemmConfig("wgmma", (32, 64, 128), stages=2, split_k=2),
     GemmConfig("wgmma", (128, 256, 128), stages=2, persistent=True),
 ]
+_STREAM_K = [GemmConfig("wgmma", (64, 128, 128), stages=2, persistent=on, stream_k=True) for on in (False, True)]
 
 
 def _random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -46,6 +47,14 @@ def _products() -> None:
     ck.linear(_random(1100, 64), _random(1096, 64), config=_runnable(_DENSE)[-1])  # several tiles for each block
     ck.linear(_random(5, 131), ck.quantize(_random(67, 131)))
     packed.dequantize()
+    for config in _runnable(_STREAM_K):
+        ck.linear(_random(70, 2056), ck.quantize(_random(288, 2056)), bias, config=config)
+    codes, scales, zeros = packed.to_codes()
+    shuffled = ck.QuantizedWeight.from_codes(
+        codes, scales, zeros, bits=4, group_size=128, g_idx=torch.randperm(712) // 128
+    )
+    for rows in (3, 70):
+        ck.linear(x[:rows], shuffled)
     a, b = (ck.quantize_fp8(matrix)[0] for matrix in (x, weight))
     for config in _runnable([GemmConfig("mma"), GemmConfig("wgmma")]):
         for shapes in (((70, 1), (1, 288)), ((70, 6), (6, 3))):
@@ -53,6 +62,7 @@ def _products() -> None:
             ck.scaled_mm(*codes, *(_random(*shape, dtype=torch.float32) for shape in shapes), config=config)
     for config in _runnable([GemmConfig("wgmma")]):
         ck.matmul(x.float(), weight.float().T.contiguous(), config=config)
+        ck.matmul(_random(1, 131, dtype=torch.float32), _random(131, 72, dtype=torch.float32), config=config)
 
 
 def _rows() -> None:
@@ -61,6 +71,8 @@ def _rows() -> None:
         ck.softmax(x)
         ck.sum(x, 0)
         ck.amax(x)
+        ck.rms_norm(x, x[0].clone())
+        ck.pad_rows(x, column_major=True)
     x = _random(37, 3, 128)
     ck.rope(x, 5)
     ck.add(x, x[0])

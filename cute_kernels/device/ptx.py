@@ -67,12 +67,20 @@ def peer_address(address: Int32, rank: Int32) -> Int32:
     return asm("mapa.shared::cluster.u32 $0, $1, $2;", [Int32], address, rank)[0]
 
 
-def load_peer(address: Int32, count: int, wanted: Int32) -> list[Float32]:
-    """1, 2 or 4 floats from a `peer_address`, or zeros if `wanted` is 0."""
-    zeros = "".join(f"mov.f32 ${i}, 0f00000000; " for i in range(count))
-    load = f"@p ld.shared::cluster{_vector(count)}.f32 {_registers(count)}, [a];"
-    text = f"{{ .reg .pred p; .reg .b32 a; mov.b32 a, ${count}; setp.ne.b32 p, ${count + 1}, 0; {zeros}{load} }}"
-    return asm(text, [Float32] * count, address, wanted, ordered=True)
+def load_peer(address: Int32) -> Int32:
+    """A word from a `peer_address`."""
+    return asm("ld.shared::cluster.b32 $0, [$1];", [Int32], address, ordered=True)[0]
+
+
+def send_to_peer(rank: Int32, address: Int32, values: Sequence[Float32], barrier: Int32, wanted: Any) -> None:
+    """1, 2 or 4 floats go to that block's `address`, and count towards the bytes that its `barrier` expects."""
+    store = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{_vector(len(values))}.f32"
+    text = f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; @p {store} [$0], {_registers(len(values), 3)}, [$1]; }}"
+    asm(text, [], peer_address(address, rank), peer_address(barrier, rank), Int32(wanted), *values, ordered=True)
+
+
+def prefetch(address: Int64) -> None:
+    asm("prefetch.global.L1 [$0];", [], address, ordered=True)
 
 
 def load_matrices(address: Int32, transpose: bool) -> list[Int32]:

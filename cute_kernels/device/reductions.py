@@ -130,7 +130,7 @@ class Board:
             found = [ptx.load_shared(address, 1)[0] for address in self._addresses(slot)]
         else:
             peers = [ptx.peer_address(address, Int32(rank)) for address in self._addresses(slot)]
-            found = [ptx.load_peer(address, 1, Int32(1))[0].bitcast(Int32) for address in peers]
+            found = [ptx.load_peer(address) for address in peers]
         return _from_words(iter(found), self.like)
 
 

@@ -45,9 +45,21 @@ class Place(NamedTuple):
 
 
 class Ring(Handle):
-    """With multicast, `peers` blocks from cluster rank `first_peer` on fill each other's stages."""
+    """With multicast, `peers` blocks from cluster rank `first_peer` on fill each other's stages.
 
-    def __init__(self, memory: SharedMemory, stages: int, consumers: int, peers: int = 1, first_peer: Int32 = 0):
+    One lane signals for its warp. With `by_lanes`, for stages that plain stores fill, each signals for itself.
+    """
+
+    def __init__(
+        self,
+        memory: SharedMemory,
+        stages: int,
+        consumers: int,
+        peers: int = 1,
+        first_peer: Int32 = 0,
+        by_lanes: bool = False,
+    ):
+        self.lanes = 32 if by_lanes else 1  # of a warp, that signal
         self.stages, self.consumers, self.peers, self.first_peer = stages, consumers, peers, first_peer
         self.full = cute.recast_ptr(memory.take(8 * stages, 8), dtype=Int64)
         self.empty = cute.recast_ptr(memory.take(8 * stages, 8), dtype=Int64)
@@ -57,8 +69,8 @@ class Ring(Handle):
         """By one warp, before a barrier that all users of the ring pass."""
         with cute.arch.elect_one():
             for stage in cutlass.range_constexpr(self.stages):
-                cute.arch.mbarrier_init(self.full + stage, 1)
-                cute.arch.mbarrier_init(self.empty + stage, self.consumers * self.peers)
+                cute.arch.mbarrier_init(self.full + stage, self.lanes)
+                cute.arch.mbarrier_init(self.empty + stage, self.consumers * self.peers * self.lanes)
         cute.arch.mbarrier_init_fence()
 
     def wait_empty(self, cursor: Cursor | Place) -> None:
@@ -68,8 +80,11 @@ class Ring(Handle):
     @cute.jit
     def expect(self, stage: Int32, size: cutlass.Constexpr) -> None:
         """The stage is full once TMA has delivered `size` bytes to it."""
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(self.full + stage, size)
+        if cutlass.const_expr(self.lanes > 1):
+            cute.arch.mbarrier_arrive_and_expect_tx(self.full + stage, Int32(cute.arch.lane_idx() == 0) * size)
+        else:
+            with cute.arch.elect_one():
+                cute.arch.mbarrier_arrive_and_expect_tx(self.full + stage, size)
 
     def expect_async_copies(self, stage: Int32) -> None:
         """By a whole warp, before `expect`: the stage also waits for its lanes' `cp.async`s so far."""
@@ -83,7 +98,7 @@ class Ring(Handle):
     def release(self, stage: Int32, wanted: Boolean = True) -> None:
         """By each consumer warp, when it has finished with the stage."""
         lane = cute.arch.lane_idx()
-        if (lane < self.peers) & wanted:
+        if (lane < self.peers * self.lanes) & wanted:
             cute.arch.mbarrier_arrive(self.empty + stage, self.peer(lane))
 
     def peer(self, index: Int32) -> Int32 | None:

@@ -17,6 +17,10 @@ def _word_list(count: int, first: int) -> str:
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
 
+def _zeros(count: int) -> str:
+    return "".join(f"mov.b32 ${i}, 0; " for i in range(count))
+
+
 def _space(address: Int32 | Int64) -> str:
     return "shared" if isinstance(address, Int32) else "global"
 
@@ -26,9 +30,8 @@ def load(address: Int32 | Int64, size: int, wanted: Any) -> list[Int32]:
     if size > 16:
         return [word for start in range(0, size, 16) for word in load(address + start, 16, wanted)]
     count = max(1, size // 4)
-    zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
     access = f"@p ld.{_space(address)}{_SUFFIXES[size]} {_word_list(count, 0)}, [${count}];"
-    text = f"{{ .reg .pred p; setp.ne.b32 p, ${count + 1}, 0; {zeros}{access} }}"
+    text = f"{{ .reg .pred p; setp.ne.b32 p, ${count + 1}, 0; {_zeros(count)}{access} }}"
     return ptx.asm(text, [Int32] * count, address, Int32(wanted), ordered=True)
 
 
@@ -40,23 +43,38 @@ def store(address: Int32 | Int64, size: int, words: Sequence[Int32], wanted: Any
         ptx.asm(text, [], address + start, Int32(wanted), *part, ordered=True)
 
 
-def copy_to_shared(target: Int32, source: Int64, wanted: Any) -> None:
-    """`cp.async` of 16 bytes through L1."""
-    text = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p cp.async.ca.shared.global [$0], [$1], 16; }"
-    ptx.asm(text, [], target, source, Int32(wanted), ordered=True)
+def load_up_to(address: Int64, end: Int64, item: int, wanted: Any) -> list[Int32]:
+    """An aligned 16 bytes, or zeros unless `wanted`. No byte from `end` on is read."""
+    unit = min(item, 4)
+    singly = "".join(
+        f"setp.gt.s32 p, n, {at}; mov.b32 t{at}, 0; @p ld.global{_SUFFIXES[unit]} t{at}, [$4 + {at}]; "
+        for at in range(0, 16 - unit, unit)
+    )
+    singly += "".join(
+        f"mad.lo.u32 ${at // 4}, t{at}, {1 << at % 4 * 8}, ${at // 4}; " for at in range(0, 16 - unit, unit)
+    )
+    text = (
+        "{ .reg .pred p, q; .reg .b32 n, t<16>; .reg .b64 left; sub.s64 left, $5, $4; setp.ne.b32 p, $6, 0; "
+        f"setp.ge.and.s64 p|q, left, 16, p; {_zeros(4)}@p ld.global.v4.b32 {_word_list(4, 0)}, [$4]; "
+        f"@!q bra WHOLE; cvt.u32.u64 n, left; {singly}WHOLE: }}"
+    )
+    return ptx.asm(text, [Int32] * 4, address, end, Int32(wanted), ordered=True)
 
 
-def load_shifted(address: Int32 | Int64, size: int, wanted: Any, shift: Int32, last: Any = True) -> list[Int32]:
-    """A multiple of 16 bytes from `shift` bytes past an aligned `address`, cut from the vectors that hold them.
+def copy_to_shared(target: Int32, source: Int64, valid_bytes: Int32, wanted: Any) -> None:
+    """`cp.async` of 16 bytes through L1, of which all after the first `valid_bytes` become zero and are not read."""
+    text = "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p cp.async.ca.shared.global [$0], [$1], 16, $2; }"
+    ptx.asm(text, [], target, source, valid_bytes, Int32(wanted), ordered=True)
 
-    Unless `last`, the vector behind the first `size` bytes is not read.
-    """
-    words = load(address, size, wanted) + load(address + size, 16, (shift != 0) & wanted & last)
+
+def shifted(words: Sequence[Int32], shift: Int32) -> list[Int32]:
+    """All but 16 of these bytes, from byte `shift` on."""
+    count = len(words) - 4
     for step in (2, 1):
         moved = (shift & 4 * step) != 0
         words = [Int32(cutlass.select_(moved, far, near)) for near, far in zip(words, words[step:], strict=False)]
     funnel = "shf.r.wrap.b32 $0, $1, $2, $3;"
-    return [ptx.asm(funnel, [Int32], words[i], words[i + 1], shift << 3)[0] for i in range(size // 4)]
+    return [ptx.asm(funnel, [Int32], words[i], words[i + 1], shift << 3)[0] for i in range(count)]
 
 
 def _permute(low: Int32, high: Int32, selector: int) -> Int32:

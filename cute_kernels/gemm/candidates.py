@@ -19,9 +19,8 @@ LARGE_M = 1 << 20
 _DENSE_TILES = [(128, columns) for columns in range(64, 257, 16)] + [(64, columns) for columns in (64, 96, 128, 192)]
 _DENSE_TILES += [(192, 96), (192, 192)]
 _PROMOTING_TILES = [(256, 128)]
-# (outputs, warps along them, warps along K, blocks on a multiprocessor), for one token and for up to 16.
+# (outputs, warps along them, warps along K, blocks on a multiprocessor), for up to 16 tokens.
 # Each warp takes 128 of K at a time. Small blocks leave room for the next kernel's early reads.
-_ONE_TOKEN_BLOCKS = [(32, 1, 4, 3), (64, 2, 2, 4), (64, 2, 4, 3), (64, 4, 2, 4), (128, 4, 2, 2)]
 _FEW_TOKEN_BLOCKS = [
     (32, 1, 4, 3),
     (32, 1, 4, 4),
@@ -29,26 +28,33 @@ _FEW_TOKEN_BLOCKS = [
     (64, 2, 2, 3),
     (64, 2, 2, 4),
     (64, 2, 4, 2),
+    (64, 2, 4, 3),
+    (80, 5, 2, 2),
+    (96, 3, 4, 2),
+    (112, 7, 2, 2),
     (128, 4, 2, 2),
+    (160, 5, 2, 2),
 ]
 # (outputs, warps along them, warps along K, K), for tiles of up to 64 tokens and for wider ones
 _NARROW_BLOCKS = [
+    (64, 4, 1, 128),
     (64, 4, 2, 128),
     (64, 4, 2, 256),
     (64, 4, 4, 512),
     (128, 8, 1, 128),
     (128, 8, 1, 256),
     (128, 8, 2, 256),
+    (192, 12, 1, 128),
     (192, 12, 1, 256),
     (256, 16, 1, 128),
 ]
-_WIDE_BLOCKS = [(64, 4, 2, 128), (128, 8, 1, 128), (192, 12, 1, 128), (256, 8, 1, 128)]
+_WIDE_BLOCKS = [(64, 4, 1, 64), (64, 4, 2, 128), (128, 8, 1, 64), (128, 8, 1, 128), (192, 12, 1, 128), (256, 8, 1, 128)]
 
 
 def _dense_wgmma(problem: Problem) -> Iterator[Sketch]:
     k = LIMB_CHUNK if problem.full_fp32 else 128 // problem.item_bytes
     if problem.m <= 64 and not problem.full_fp32:
-        for rows, depth, blocks in itertools.product((64, 128), (k, 2 * k), (1, 2, 3)):
+        for rows, depth, blocks in itertools.product((64, 128), (k, 2 * k, 4 * k), (1, 2, 3)):
             yield GemmConfig("wgmma", (max(problem.m, 16), rows, depth), swap=True), blocks
     tiles = _DENSE_TILES + _PROMOTING_TILES * (problem.scaling is not None)
     for (rows, columns), swap, peers in itertools.product(tiles, (False, True), (1, 2)):
@@ -65,27 +71,36 @@ def _dense_wgmma(problem: Problem) -> Iterator[Sketch]:
             if rows == columns:
                 yield config, 2
         yield replace(config, persistent=True), 1
+        if problem.m <= 256 and peers == 1 and not problem.full_fp32 and rows * columns <= 128 * 128:
+            yield replace(config, tile=(*tile[:2], 2 * k), persistent=swap), 1
         if rows == columns == 128 and problem.activation:
             yield replace(config, persistent=True, teams=2), 1
         if rows == 128:
             yield replace(config, persistent=True, teams=2, warps=oriented((4, 1, 1), swap)), 1
 
 
+def _token_tiles(m: int, multiple: int) -> list[int]:
+    """The narrowest that cover M in one piece, or in two to eight."""
+    if m == LARGE_M:
+        return list(range(96, 257, 16))
+    whole, *pieces = (round_up(ceil_div(m, count), multiple) for count in range(1, 9))
+    return sorted(tokens for tokens in {whole, *pieces} if min(whole, max(24, m // 4 - 16)) <= tokens <= 256)
+
+
 def _packed_wgmma(problem: Problem) -> Iterator[Sketch]:
-    # The narrowest tiles that cover M in one piece, or in two to eight.
-    whole, *pieces = (round_up(ceil_div(problem.m, count), 16) for count in range(1, 9))
-    for tokens in range(16, 257, 16):
-        if tokens == whole or (tokens >= 32 and tokens in pieces) or (tokens >= 64 and problem.m == LARGE_M):
+    for persistent in (False, True):
+        for tokens in _token_tiles(problem.m, 16 if persistent or problem.m > 128 else 8):
             for rows, along_rows, along_k, k in _NARROW_BLOCKS if tokens <= 64 else _WIDE_BLOCKS:
-                config = GemmConfig("wgmma", (tokens, rows, k), warps=(1, along_rows, along_k))
-                yield from ((config, blocks) for blocks in (1, 2)[: 1 + (tokens <= 64)])
-                if tokens >= 64:
-                    yield replace(config, persistent=True, tile=(tokens, rows, 64 if tokens > 192 else k)), 1
+                config = GemmConfig("wgmma", (tokens, rows, k), warps=(1, along_rows, along_k), persistent=persistent)
+                if not persistent:
+                    yield from ((config, blocks) for blocks in (1, 2))
+                elif rows > 64:
+                    yield config, 1
 
 
 def _packed_mma(problem: Problem) -> Iterator[Sketch]:
     if problem.m <= 16:
-        for rows, along_rows, along_k, blocks in _ONE_TOKEN_BLOCKS if problem.m == 1 else _FEW_TOKEN_BLOCKS:
+        for rows, along_rows, along_k, blocks in _FEW_TOKEN_BLOCKS:
             yield GemmConfig("mma", (problem.m, rows, 128 * along_k), warps=(1, along_rows, along_k)), blocks
         if problem.weights is not None and problem.weights.bits == 8:  # whose stages are twice the size
             yield GemmConfig("mma", (problem.m, 64, 256), warps=(1, 2, 2)), 2
@@ -118,8 +133,13 @@ def _dense_async(problem: Problem, kernel: str) -> Iterator[Sketch]:
         )
 
 
+def kind_of(problem: Problem) -> Problem:
+    """What the candidates depend on. `problem.m` is a step of `rules.planned_m`, or LARGE_M for all above them."""
+    return replace(problem, n=0, k=2 * MOST_INT32_TERMS if problem.k > MOST_INT32_TERMS else 64, batches=1)
+
+
 @functools.lru_cache(maxsize=512)
-def _fitting(kind: Problem, kernel: str) -> list[tuple[GemmConfig, KernelSpec]]:
+def unsplit_candidates(kind: Problem, kernel: str) -> list[tuple[GemmConfig, KernelSpec]]:
     if kind.weights is not None and kernel != "simt":
         sketches = _packed_wgmma(kind) if kernel == "wgmma" else _packed_mma(kind)
     else:
@@ -136,9 +156,3 @@ def _fitting(kind: Problem, kernel: str) -> list[tuple[GemmConfig, KernelSpec]]:
                 found[config] = spec
     assert first is not None
     return list(found.items()) or [(first, make_spec(first, kind))]  # then `choose` reports why none can run
-
-
-def unsplit_candidates(problem: Problem, kernel: str) -> list[tuple[GemmConfig, KernelSpec]]:
-    """`problem.m` is a step of `rules.planned_m`, or LARGE_M for all above them."""
-    k = 2 * MOST_INT32_TERMS if problem.k > MOST_INT32_TERMS else 64
-    return _fitting(replace(problem, n=0, k=k, batches=1), kernel)

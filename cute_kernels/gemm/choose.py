@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from cute_kernels.gemm.config import GemmConfig, Problem, objection, tile_counts
+from cute_kernels.gemm.config import GemmConfig, Problem, make_spec, objection, tile_counts
 from cute_kernels.gemm.defaults import fill
 from cute_kernels.gemm.rules import candidates, default_kernel
+from cute_kernels.gemm.tails import share_tails
 
 
 def choose(problem: Problem, wish: GemmConfig | None = None) -> GemmConfig:
@@ -26,7 +27,9 @@ def choose(problem: Problem, wish: GemmConfig | None = None) -> GemmConfig:
         raise ValueError(f"config is {wish!r}, which cannot run this product: {reason}")
     if kernel == "naive":
         return config
-    # A call that cannot use these two settings runs without them, so one config serves all of a layer's calls.
+    # A call that cannot use these settings runs without them, so one config serves all of a layer's calls.
     parts = min(config.split_k or 1, max(1, tile_counts(config, problem)[1]))
     config = replace(config, split_k=parts)
-    return config if problem.tma_store else replace(config, persistent=False, teams=1)
+    config = config if problem.tma_store else replace(config, persistent=False, teams=1)
+    tails = share_tails(make_spec(config, problem), *tile_counts(config, problem), problem.gpu.processors)
+    return replace(config, stream_k=bool(config.stream_k and tails))

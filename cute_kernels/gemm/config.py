@@ -37,6 +37,7 @@ class GemmConfig:
     tma: bool | None = None  # load by TMA from a producer warp, not by cp.async
     persistent: bool | None = None  # a block walks over many tiles and stores them by TMA
     teams: int | None = None  # 2: two sets of `warps` take a persistent block's tiles in turn
+    stream_k: bool | None = None  # blocks that the last wave leaves idle multiply the ends of the others' K
     band: int | None = None  # tiles are visited in bands this many clusters high
     text: ClassVar[str]  # each config's own fields, in a form that a torch op can take
 
@@ -59,7 +60,7 @@ class GemmConfig:
             raise TypeError(f"swizzle is a {type(self.swizzle).__name__}; pass a layouts.Swizzle")
         if self.swizzle is not None and self.swizzle not in _SWIZZLES:
             raise ValueError(f"swizzle is {self.swizzle}; use Swizzle(bits, 4, 3) on byte addresses, with 0 to 3 bits")
-        for name in ("swap", "tma", "persistent"):
+        for name in ("swap", "tma", "persistent", "stream_k"):
             if not isinstance(getattr(self, name), bool | None):
                 raise TypeError(f"{name} is {getattr(self, name)!r}; pass True, False or None")
         values = {**self.given(), "swizzle": None if self.swizzle is None else self.swizzle.bits}
@@ -108,11 +109,12 @@ def oriented(values: Any, swap: bool | None) -> Any:
 
 def make_spec(config: GemmConfig, problem: Problem) -> KernelSpec:
     """For a complete config. Nothing is checked here: see `objection`."""
-    assert config.kernel and config.stages and config.split_k and config.cluster
+    assert config.kernel and config.tile and config.stages and config.split_k and config.cluster
     rows, columns, k = oriented(config.tile, config.swap)
     limbs, scaling = problem.full_fp32 and config.kernel == "wgmma", problem.scaling
     whole_sums = scaling is None or (scaling.integer and not scaling.blocks and problem.k <= MOST_INT32_TERMS)
-    cluster_split = 1 < config.split_k <= most_cluster_parts(bool(config.tma), config.cluster)
+    in_cluster = config.split_k <= most_cluster_parts(bool(config.tma), config.cluster)
+    streams = problem.weights is not None or (bool(config.tma) and k * problem.item_bytes > 128)
     spec = KernelSpec(
         kernel=config.kernel,
         tile=(rows, columns, LIMBS * k if limbs else k),
@@ -122,18 +124,22 @@ def make_spec(config: GemmConfig, problem: Problem) -> KernelSpec:
         item_bytes=2 if limbs else problem.item_bytes,
         weights=problem.weights,
         tma=bool(config.tma),
-        cluster_split=cluster_split,
+        cluster_parts=config.split_k if in_cluster else 1,
         store_rounds=int(bool(config.persistent)),
         swap=bool(config.swap),
         teams=config.teams or 1,
+        stream_k=bool(config.stream_k),
         scaling=scaling,
         limbs=limbs,
         promotes=limbs or not whole_sums,
-        gated=problem.gated and (cluster_split or config.split_k == 1),
-        whole_runs=limbs or (problem.weights is not None and problem.k % TILE_COLUMNS == 0),
+        gated=problem.gated and in_cluster,
+        whole_runs=limbs or (streams and problem.k * problem.item_bytes % 128 == 0),
+        read_once=bool(config.tma) and not problem.weights and problem.m <= config.tile[0] <= 128,
         dependent_launch=problem.gpu.sm >= 90,
         swizzle_bits=None if config.swizzle is None else config.swizzle.bits,
     )
+    if spec.partial_bytes > problem.gpu.shared_per_block() - 2048:  # no room for the others' sums
+        spec = replace(spec, cluster_parts=1, gated=spec.gated and config.split_k == 1)
     while spec.store_rounds and spec.shared_bytes > problem.gpu.shared_per_block():
         rounds = next((r for r in range(spec.store_rounds + 1, 9) if spec.out_tile[1] % (16 * r) == 0), None)
         if rounds is None:
@@ -171,9 +177,7 @@ def _warp_tile_objection(spec: KernelSpec) -> str | None:
 def _arithmetic_objection(spec: KernelSpec, config: GemmConfig, problem: Problem) -> str | None:
     if spec.kernel == "mma" and problem.full_fp32:
         return "mma takes fp32 only where torch allows tf32; use kernel='simt' or 'wgmma'"
-    if spec.limbs and (
-        spec.tile[2] != LIMBS * LIMB_CHUNK or spec.warps[2] > 1 or (config.split_k != 1 and not spec.cluster_split)
-    ):
+    if spec.limbs and (spec.tile[2] != LIMBS * LIMB_CHUNK or spec.warps[2] > 1 or config.split_k != spec.cluster_parts):
         return f"fp32 on wgmma needs a tile's K of {LIMB_CHUNK} in one warp, and no split of K beyond a cluster"
     if spec.scaling is not None:
         if not spec.scaling.integer and problem.gpu.sm < 89:
@@ -214,6 +218,8 @@ def objection(config: GemmConfig, problem: Problem) -> str | None:
         return "a persistent kernel needs wgmma, tiles that are multiples of 16, and no split of K"
     if spec.teams > 1 and (spec.teams > 2 or not spec.store_rounds or spec.promotes):
         return "a block has one team, or two if it is persistent and its operands are neither e4m3 nor block-scaled"
+    if spec.stream_k and (spec.kernel != "wgmma" or peers > 1 or spec.teams > 1 or config.split_k != 1):
+        return "stream_k needs wgmma, one team, no multicast and no other split of K"
     if not 2 <= spec.stages <= MOST_STAGES or (config.split_k or 1) > MOST_PARTS or spec.total_warps > 32:
         return f"the limits are 2 to {MOST_STAGES} stages, {MOST_PARTS} parts of K and 32 warps"
     if reason := _warp_tile_objection(spec) or _arithmetic_objection(spec, config, problem):

@@ -10,7 +10,9 @@ import math
 
 from cute_kernels.gemm.config import Problem, oriented
 from cute_kernels.gemm.rates import RATES
-from cute_kernels.gemm.spec import LIMBS, KernelSpec, most_cluster_parts
+from cute_kernels.gemm.spec import LIMBS, KernelSpec
+from cute_kernels.gemm.tails import share_tails
+from cute_kernels.runtime.hardware import Gpu
 from cute_kernels.runtime.views import ceil_div
 
 LIMITS = (
@@ -24,11 +26,11 @@ SHARPNESS = 4  # the limits combine in this norm
 _CLUSTER_HOMES = (18, 18, 16, 16, 16, 16, 16, 8)
 
 
-def slots(problem: Problem, cluster: int, blocks: int) -> int:
+def slots(gpu: Gpu, cluster: int, blocks: int) -> int:
     """How many blocks run at once."""
     if cluster <= 2:
-        return problem.gpu.processors * blocks
-    return sum(home * blocks // cluster for home in _CLUSTER_HOMES) * cluster * problem.gpu.processors // 132
+        return gpu.processors * blocks
+    return sum(home * blocks // cluster for home in _CLUSTER_HOMES) * cluster * gpu.processors // 132
 
 
 def family(spec: KernelSpec) -> str:
@@ -44,15 +46,16 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
     sizes = oriented((problem.m, problem.n), spec.swap)
     counts = [ceil_div(sizes[side], spec.tile[side] * spec.multicast[side]) * spec.multicast[side] for side in (0, 1)]
     total = counts[0] * counts[1] * problem.batches * parts
-    in_cluster = 1 < parts <= most_cluster_parts(spec.tma, spec.multicast)
+    in_cluster = spec.cluster_parts > 1
     cluster, share = peers * (parts if in_cluster else 1), 1 if spec.store_rounds else spec.blocks
-    waves = ceil_div(total, slots(problem, cluster, share))
-    load = max(ceil_div(total * share, slots(problem, cluster, share)), (waves - 1) * share + 1)  # of the busiest
+    waves = ceil_div(total, slots(problem.gpu, cluster, share))
+    load = max(ceil_div(total * share, slots(problem.gpu, cluster, share)), (waves - 1) * share + 1)  # of the busiest
     resident = min(load, share)
     warps = resident * spec.team_warps
     steps = ceil_div(ceil_div(problem.k * (LIMBS if spec.limbs else 1), k), parts)
-    stages = load * steps * 1e-3
-    busy = total / (load * problem.gpu.processors)
+    tails = share_tails(spec, total, steps, problem.gpu.processors) if spec.stream_k else None
+    longest = load * steps - (tails.length if tails else 0)
+    stages, busy = longest * 1e-3, total * steps / (longest * problem.gpu.processors)
 
     # In cycles of one stage. Narrow wgmmas wait for shared memory.
     instructions = rows * k * spec.item_bytes / 2048 * (1 + spec.limbs)
@@ -65,7 +68,7 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
     megabytes = problem.batches * problem.k * (problem.n * weight_bytes + problem.m * problem.item_bytes) * 1e-6
     megabytes += problem.batches * problem.m * problem.n * 2e-6
     outputs = rows * width * 1e-4
-    crowded = total + min(total, problem.gpu.processors) > slots(problem, cluster, spec.blocks)
+    crowded = total + min(total, problem.gpu.processors) > slots(problem.gpu, cluster, spec.blocks)
     ring_share = min(1.0, spec.stages / steps / waves)
     return {
         "tensor": stages * tensor,
@@ -98,6 +101,8 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
         "multicast": stages * tensor * (peers > 1),
         "cluster": float(cluster > 2),
         "cluster sum": outputs * load * in_cluster,
+        "stream-K": float(tails is not None),
+        "tail sums": spec.sums_bytes * 1e-5 * (tails is not None),
         "scratch": float(parts > 1 and not in_cluster),
         "scratch bytes": parts * problem.batches * problem.m * problem.n * 4e-6 * (parts > 1 and not in_cluster),
         "late start": float(crowded),

@@ -26,7 +26,12 @@ def fill(config: GemmConfig, problem: Problem, blocks: int = 1) -> GemmConfig:
     tma = problem.gpu.sm == 90 and (config.kernel == "wgmma" or problem.weights is not None)
     defaults = GemmConfig(band=8, teams=1, cluster=(1, 1), split_k=1, swap=problem.weights is not None, tma=tma)
     config = replace(defaults, **config.given())
-    config = replace(config, warps=config.warps or _default_warps(config, problem), persistent=bool(config.persistent))
+    config = replace(
+        config,
+        warps=config.warps or _default_warps(config, problem),
+        persistent=bool(config.persistent),
+        stream_k=bool(config.stream_k),
+    )
     if config.stages is None:
         budget = problem.gpu.shared_per_block(blocks)
         most = _MOST_DEFAULT_STAGES if config.tma else 4

@@ -11,12 +11,12 @@ from cute_kernels.gemm.arguments import Arguments
 from cute_kernels.gemm.plan import OUT, Plan, allows_tf32, make_plan
 from cute_kernels.quant.storage import Storage
 from cute_kernels.runtime import checks
-from cute_kernels.runtime.adapter import remember
 from cute_kernels.runtime.fingerprint import Watch
 from cute_kernels.runtime.hardware import find_gpu
-from cute_kernels.runtime.launch import allocate, run
+from cute_kernels.runtime.launch import allocator, run
+from cute_kernels.runtime.memo import Memo, remember
 
-plans: dict[Hashable, Plan] = {}
+plans: Memo[Plan] = Memo()
 _watches: dict[int, Watch] = {}  # by the identity of the functor, which each keeps alive
 
 
@@ -29,37 +29,27 @@ def execute(*fields: Any) -> torch.Tensor:
     op, a, b, bias, residual, out, activation, out_dtype, config, mode, scales = fields
     packed = type(b) is Storage
     functor = activation if activation is None or type(activation) is str else _functor_key(activation)
-    key = [op, functor, out_dtype, config, mode, a.dtype is torch.float32 and allows_tf32()]
-    addresses = []
-    for tensor in (a, bias, residual, out) if packed else (a, bias, residual, out, b, *scales):
-        if tensor is None:
-            addresses.append(0)
-            key.append(None)
-        else:
-            address = tensor.data_ptr()
-            addresses.append(address)
-            key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address & 15
-    if packed:
-        addresses += b.addresses
-        key.append(b.key)
-    try:
-        plan = plans[tuple(key)]
-    except (KeyError, TypeError):
-        plan = None
-    if plan is None:
+    tf32 = a.dtype is torch.float32 and allows_tf32()
+    tensors = (a, bias, residual, out) if packed else (a, bias, residual, out, b, *scales)
+    given = bias is None, residual is None, out is None
+    outline = op, functor, out_dtype, config, mode, tf32, given, a.shape, b.key if packed else b.shape
+    if (found := plans.find(outline, tensors)) is None:
         arguments = Arguments(*fields)
         arguments.check_types()
         checks.one_gpu(arguments.operands())
-        plan = remember(plans, tuple(key), make_plan(arguments, find_gpu(a.device)))
-    device = a.get_device()
+        found = plans.keep(outline, tensors, make_plan(arguments, find_gpu(a.device)))
+    plan, addresses, device = found
+    if packed:
+        addresses += b.addresses
+    allocate = allocator(device)
     if out is None:
-        out = allocate(plan.shape, plan.out.stride, plan.dtype, device)
+        out = allocate(plan.shape, plan.out.stride, plan.dtype)
         addresses[OUT] = out.data_ptr()
     else:
         checks.apart(plan.out, plan.inputs, addresses, ("residual",))
         torch.autograd.graph.increment_version(out)
     if plan.scratch:
-        scratch = [allocate((size,), (1,), torch.uint8, device) for size in plan.scratch]
+        scratch = [allocate((size,), (1,), torch.uint8) for size in plan.scratch]
         addresses += [buffer.data_ptr() for buffer in scratch]
     run(op, plan.launches, addresses, device)
     return out

@@ -142,5 +142,5 @@ def autotune(op: Callable[..., Any], *arguments: Any, **keywords: Any) -> GemmCo
         times = timing.device_times({config: (functools.partial(call, config), len(weights)) for config in configs})
     best = min(times, key=times.__getitem__)
     tuned.keep(plan.problem, best)
-    eager.plans.clear()
+    eager.plans.entries.clear()
     return best

@@ -138,7 +138,8 @@ def make_plan(arguments: Arguments, gpu: Gpu) -> Plan:
             operands = Operands(steps.flatten(a, count + fold), steps.flatten(b, count))
         elif packed:
             codes, groups, gains, order = packed.views(B)
-            operands = Operands(steps.operand(a, count + fold, True, order), codes, groups, (None, gains))
+            x = steps.operand(a, count + fold, True)
+            operands = Operands(steps.reorder(x, order) if order else x, codes, groups, (None, gains))
         else:
             k_major = problem.scaling is not None or (problem.tf32 and config.kernel != "simt")
             operands = Operands(

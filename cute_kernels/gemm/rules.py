@@ -7,15 +7,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cute_kernels.gemm.candidates import LARGE_M, unsplit_candidates
-from cute_kernels.gemm.config import MOST_PARTS, GemmConfig, Problem, tile_counts
+from cute_kernels.gemm.candidates import LARGE_M, kind_of, unsplit_candidates
+from cute_kernels.gemm.config import MOST_PARTS, GemmConfig, Problem, make_spec, objection, tile_counts
 from cute_kernels.gemm.cost import cost
 from cute_kernels.gemm.spec import KernelSpec, most_cluster_parts
+from cute_kernels.gemm.tails import share_tails
 from cute_kernels.runtime.views import round_up
 
 # All M up to a step get that step's config, so that a layer needs few kernels.
-_PACKED_STEPS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_DENSE_STEPS = (16, 32, 64, 128, 192, 256, 384, 512)
+_PACKED_STEPS = (1, 8, 16, 24, 32, 48, 64, 80, 104, 128, 160, 192, 256, 384, 512)
+_DENSE_STEPS = (16, 32, 48, 64, 128, 192, 256, 384, 512)
 LARGE_STEP = 16
 _LEAST_LIMBS_K, _LEAST_LIMBS_SIDE, _LEAST_LIMBS_WORK = 512, 96, 1 << 28  # below these, splitting does not pay
 
@@ -35,31 +36,36 @@ def default_kernel(problem: Problem) -> str:
     return "wgmma" if hopper and not (problem.weights and m <= 16) else "mma"
 
 
-def _splits(config: GemmConfig, spec: KernelSpec, problem: Problem) -> Iterator[int]:
-    """Numbers of parts that still fit on the GPU at once."""
+@functools.lru_cache(maxsize=1 << 14)
+def _split(config: GemmConfig, kind: Problem, parts: int, stream_k: bool) -> tuple[GemmConfig, KernelSpec] | None:
+    config = replace(config, split_k=parts, stream_k=stream_k)
+    return None if objection(config, kind) else (config, make_spec(config, kind))
+
+
+def _splits(config: GemmConfig, spec: KernelSpec, problem: Problem) -> Iterator[tuple[int, bool]]:
+    """Numbers of parts that still fit on the GPU at once, and whether to use stream-K."""
     units, k_tiles = tile_counts(config, problem)
     peers = math.prod(spec.multicast)
     rooms = [
         min(problem.gpu.processors * blocks // (units * peers), k_tiles // 2, MOST_PARTS) for blocks in (1, spec.blocks)
     ]
     in_cluster = most_cluster_parts(spec.tma, spec.multicast)
-    yield 1
     if not spec.store_rounds:
-        yield from range(2, min(rooms[1], in_cluster) + 1)
-        yield from {parts for parts in rooms if parts > in_cluster and not spec.limbs}
+        yield from ((parts, False) for parts in range(2, min(rooms[1], in_cluster) + 1))
+        yield from ((parts, False) for parts in set(rooms) if parts > in_cluster)
+    if share_tails(spec, units, k_tiles, problem.gpu.processors):
+        yield 1, True
 
 
 @functools.lru_cache(maxsize=256)
-def _ranked(problem: Problem, kernel: str) -> list[tuple[GemmConfig, int]]:
-    kind = problem if problem.m <= _DENSE_STEPS[-1] else replace(problem, m=LARGE_M)
-    options = [
-        (cost(spec, parts, problem), config, parts)
-        for config, spec in unsplit_candidates(kind, kernel)
-        for parts in _splits(config, spec, problem)
-    ]
-    return [(config, parts) for _, config, parts in sorted(options, key=lambda option: option[0])]
+def _ranked(problem: Problem, kernel: str) -> list[GemmConfig]:
+    kind = kind_of(problem if problem.m <= _DENSE_STEPS[-1] else replace(problem, m=LARGE_M))
+    options = []
+    for config, spec in unsplit_candidates(kind, kernel):
+        options += [(config, spec), *(_split(config, kind, *split) for split in _splits(config, spec, problem))]
+    costs = {config: cost(spec, config.split_k or 1, problem) for config, spec in filter(None, options)}
+    return sorted(costs, key=costs.__getitem__)
 
 
 def candidates(problem: Problem, kernel: str) -> Iterator[GemmConfig]:
-    for config, parts in _ranked(replace(problem, m=planned_m(problem), k=max(problem.k, 1)), kernel):
-        yield replace(config, split_k=parts)
+    return iter(_ranked(replace(problem, m=planned_m(problem), k=max(problem.k, 1)), kernel))

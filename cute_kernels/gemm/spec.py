@@ -63,7 +63,7 @@ class KernelSpec:
     item_bytes: int
     weights: Format | None
     tma: bool
-    cluster_split: bool  # the blocks that split K form a cluster
+    cluster_parts: int  # of K, that a cluster's blocks sum among themselves; 1 if none
     store_rounds: int  # a persistent block stores a tile by TMA in this many parts; 0: one tile a block, plain stores
     swap: bool  # the rows are the product's N
     scaling: Scaling | None = None
@@ -71,9 +71,11 @@ class KernelSpec:
     promotes: bool = False  # the tensor cores sum a short run of K at a time, and ordinary fp32 adders the runs
     gated: bool = False  # a tile takes runs of `gate_run` from the weight's two halves in turn
     teams: int = 1  # of `warps` each, which take tiles in turn
+    stream_k: bool = False  # idle blocks multiply the ends of the last wave's K
     blocks: int = 1  # meant to share a multiprocessor
     vector: int = 1  # elements in a plain store
-    whole_runs: bool = False  # K is a multiple of 64, so one TMA box can hold several runs of b
+    whole_runs: bool = False  # K is a multiple of 128 bytes, so one TMA box can hold several runs
+    read_once: bool = False  # one tile spans M, so the weight need not stay in L2
     dependent_launch: bool = False
     swizzle_bits: int | None = None  # of dense operand tiles, where not the widest that fits
 
@@ -111,14 +113,35 @@ class KernelSpec:
         return self.tile[0] * self.padded_columns // (32 * self.warps[0] * self.warps[1])
 
     @property
+    def sums_bytes(self) -> int:
+        """Of all of a team's accumulators."""
+        return 4 * 32 * self.team_warps * self.accumulators
+
+    @property
+    def row_tiles(self) -> int:
+        """Of 16 rows, in one warp."""
+        return self.tile[0] // (16 * self.warps[0])
+
+    @property
+    def decode_steps(self) -> int:
+        """The wgmmas along K whose weights are decoded together.
+
+        A stage has at least two such batches, since the one in flight and the next need their own registers.
+        """
+        return min(4 if self.row_tiles == 1 and self.tile[1] > 32 else 2, self.tile[2] // self.warps[2] // 32)
+
+    @property
     def registers_wanted(self) -> int:
         """An estimate of what a thread that does arithmetic needs to keep from spilling."""
-        row_tiles = self.tile[0] // (16 * self.warps[0])
+        row_tiles = self.row_tiles
+        if self.kernel == "wgmma" and self.weights:
+            decoded = 8 * self.decode_steps if row_tiles == 1 else 40 * row_tiles
+            return self.accumulators * (1 + (self.tile[1] <= 32)) + 32 + decoded
         if self.kernel == "wgmma":
             run_sums = self.accumulators // row_tiles + 8 if self.promotes else 0
             if self.scaling is not None and self.scaling.blocks:  # a lane's scales along the columns
                 run_sums += 2 * min(self.tile[1] // self.scale_granule(1), self.tile[1] // 4)
-            return self.accumulators + 32 + (40 * row_tiles if self.weights else run_sums)
+            return self.accumulators + 32 + run_sums
         if self.weights:
             groups = (self.weights.groups_in(128) > 1) * 24 // row_tiles + 12 * self.weights.zero_points
             return 2 * self.accumulators + 32 + 8 * row_tiles + groups + (0 if self.tma else 24)
@@ -129,12 +152,14 @@ class KernelSpec:
 
     @property
     def _copy_warps(self) -> int:
-        return self.tma + (self.store_rounds > 0)
+        return self.tma + (self.store_rounds > 0 or self.stream_k)
 
     @property
     def trades_registers(self) -> bool:
         """Whether a whole warpgroup does the copying and gives up its registers to the others."""
-        short = self.registers_granted(self.math_warps + self._copy_warps) < self.registers_wanted + 16
+        short = self.registers_granted(self.math_warps + self._copy_warps) < self.registers_wanted + (
+            24 if self.weights else 16
+        )
         return self.kernel == "wgmma" and short
 
     @property
@@ -179,10 +204,16 @@ class KernelSpec:
         return codes + math.ceil(records / 128) * 128 + columns * k * self.item_bytes
 
     @property
-    def partial_bytes(self) -> int:
-        """The padded fp32 tiles that plain stores go through. They take the stages' place."""
+    def deposit_bytes(self) -> int:
+        """The padded fp32 tiles that plain stores go through."""
         rows, columns = self.tile[0], self.padded_columns
-        return 0 if self.store_rounds else 4 * self.warps[2] * max(rows * (columns + 8), (rows + 4) * columns)
+        return 4 * self.warps[2] * max(rows * (columns + 8), (rows + 4) * columns)
+
+    @property
+    def partial_bytes(self) -> int:
+        """Those, and the sums that the cluster's other blocks send. They take the stages' place."""
+        share = math.ceil(self.tile[0] * self.tile[1] / (8 * self.cluster_parts)) * 32
+        return 0 if self.store_rounds else self.deposit_bytes + (self.cluster_parts - 1) * share
 
     @property
     def shared_bytes(self) -> int:

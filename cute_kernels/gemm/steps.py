@@ -11,12 +11,16 @@ import torch
 from cute_kernels.gemm.choose import choose
 from cute_kernels.gemm.config import GemmConfig, Problem, make_spec, oriented, tile_counts
 from cute_kernels.gemm.spec import LIMB_CHUNK, LIMBS, Functor, KernelSpec
+from cute_kernels.gemm.tails import share_tails
 from cute_kernels.runtime.launch import Launch
 from cute_kernels.runtime.steps import Steps
 from cute_kernels.runtime.views import View, round_up
 
 BATCH, M, N = range(3)  # modes of the output; operands are (batch, M or N, K)
 K = 2
+REORDER = [1, 16]
+_FEW_ROWS, _MANY_ROWS, _STAGED_BYTES = 16, 513, 64 << 10  # when activations are reordered
+_PATIENCE = 2  # looks for a helper's tail, for each stage that doing without it would cost
 _FALLBACK = GemmConfig("simt", (128, 128, 32), stages=3)  # few blocks, since they nearly always leave at once
 
 
@@ -40,34 +44,43 @@ def _by_rows(*views: View | None) -> list[View | None]:
 class ProductSteps(Steps):
     launchers = "cute_kernels.gemm.kernels.launchers"
 
-    def copy(self, source: View, target: View, order: View | None = None) -> View:
-        self.launch("copy", self.gpu.sm >= 90, source.specialised(None), target, order)
+    def copy(self, source: View, target: View) -> View:
+        self.launch("copy", self.gpu.sm >= 90, source.specialised(None), target)
         return target
 
-    def flatten(self, view: View, count: int, order: View | None = None, dirty: bool = False) -> View:
+    def flatten(self, view: View, count: int, dirty: bool = False) -> View:
         """(batch, rows, columns) with the first `count` modes as one, through a copy if need be or if `dirty`."""
         merged = view.merge(count)
         if merged is None or dirty:
             # One copy serves all batches that repeat it.
             repeats = merged is not None and len(merged.shape) == 3 and merged.stride[0] == 0
             source = replace(view, shape=(1,) * count + view.shape[count:]) if repeats else view
-            shape = (*source.shape[:-1], order.shape[0] if order else view.shape[-1])
-            copied = self.copy(source, self.buffer(view.dtype, shape), order)
-            merged = copied.expand((*view.shape[:-1], shape[-1])).merge(count)
+            merged = self.copy(source, self.buffer(view.dtype, source.shape)).expand(view.shape).merge(count)
         assert merged is not None
         return merged if len(merged.shape) == 3 else merged.select(None, 0, 1)
 
-    def operand(self, view: View, count: int, k_major: bool, order: View | None = None) -> View:
+    def operand(self, view: View, count: int, k_major: bool) -> View:
         """Flattened, and fit for 16-byte loads."""
-        merged = view.merge(count)
-        if merged is not None and order is None:
+        if view.merge(count) is not None:
             flat = self.flatten(view, count)
             for mode in (K,) if k_major else (K, M):
                 if flat.vectorises(mode):
                     return flat.specialised(mode)
             if not k_major and flat.stride[M] == 1:  # keep the transposition, so that the copy is coalesced
                 return self.flatten(flat.select(0, 2, 1), 1, dirty=True).select(0, 2, 1).specialised(M)
-        return self.flatten(view, count, order, dirty=True).specialised(K)
+        return self.flatten(view, count, dirty=True).specialised(K)
+
+    def reorder(self, x: View, order: View) -> View:
+        """One batch of activations, with its columns in an act-order weight's order."""
+        _, rows, columns = x.shape
+        target, pitch = self.buffer(x.dtype, (1, rows, order.shape[0])).specialised(K), round_up(2 * columns, 16)
+        lines = max(1, min(4, _STAGED_BYTES // pitch)) if rows >= _MANY_ROWS else 1
+        shared_bytes = max(1 << (lines * pitch - 1).bit_length(), 16 << 10)
+        if rows <= REORDER[1] or shared_bytes > self.gpu.shared_per_block():
+            lines = shared_bytes = 0
+        tensors = x.select(M, K), target.select(M, K), order
+        self.launch("reorder", self.gpu.sm >= 90 and REORDER[0], lines, shared_bytes, *tensors, self.gpu.processors)
+        return target
 
     def limbs(self, operands: Operands, exponents: View) -> Operands:
         """fp32 operands as bf16 limbs, each with the same mode contiguous."""
@@ -106,15 +119,19 @@ class ProductSteps(Steps):
             spec = replace(spec, vector=1 if spec.store_rounds else 4)
         else:
             out = out.specialised(next((mode for mode in (N, M) if out.contiguous_in(mode)), None))
-        clusters = tile_counts(config, problem)[0]
+        (clusters, k_tiles), scratch, tail = tile_counts(config, problem), None, 0
+        if spec.stream_k and (tails := share_tails(spec, clusters, k_tiles, self.gpu.processors)):
+            clusters, tail = clusters + tails.helpers, tails.length
+            scratch = self.buffer(torch.float32, (tails.units, spec.sums_bytes // 2 + 2)).specialised(1)
         if spec.store_rounds:
             clusters = min(clusters, self.gpu.processors // math.prod(config.cluster))
         a, b = _by_rows(operands.a, operands.b)
         modes = (*oriented((M, N), config.swap), BATCH)
         tensors: list[Any] = [*oriented((a, operands.b if problem.weights else b), config.swap)]
         tensors += [view and view.select(*modes) for view in (out, bias, residual)]
-        tensors += [operands.groups, *oriented(operands.scales, config.swap), exponents]
-        return spec, self.launch("gemm", spec, functor, *tensors, clusters, config.split_k, min(config.band, 64))
+        tensors += [operands.groups, *oriented(operands.scales, config.swap), exponents, scratch]
+        numbers = clusters, config.split_k, min(config.band, 64), tail, _PATIENCE * (tail + 4 * spec.stages)
+        return spec, self.launch("gemm", spec, functor, *tensors, *numbers)
 
     def gemm_in_limbs(
         self, problem: Problem, config: GemmConfig, functor: Functor, operands: Operands, outputs: Outputs
@@ -133,7 +150,7 @@ class ProductSteps(Steps):
     ) -> tuple[KernelSpec | None, Launch]:
         """Goes through fp32 scratch where the kernel cannot finish the sums itself."""
         spec = None if config.kernel == "naive" else make_spec(config, problem)
-        count = 1 if spec is None or spec.cluster_split else config.split_k or 1
+        count = 1 if spec is None or spec.cluster_parts > 1 else config.split_k or 1
         direct = count == 1 and (functor.mode != "gated" or (spec is not None and spec.gated))
         parts = None if direct else self.buffer(torch.float32, (problem.batches, count, problem.m, problem.n))
         own = (functor, outputs) if parts is None else (Functor(), Outputs(parts.merge(2) or parts))

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from cute_kernels.rows.planner import Planner
 from cute_kernels.runtime import checks
-from cute_kernels.runtime.adapter import remember
 from cute_kernels.runtime.dispatch import library, refuse_lost_gradients, torch_must_see
 from cute_kernels.runtime.hardware import Gpu, find_gpu
-from cute_kernels.runtime.launch import Launch, allocate, run
+from cute_kernels.runtime.launch import Launch, allocator, run
+from cute_kernels.runtime.memo import Memo
 from cute_kernels.runtime.signature import Number, Scalar
 from cute_kernels.runtime.views import View
 
-_VALUES, _STRIDED = frozenset((float, int, bool, type(None))), torch.strided
+_VALUES, _grad_enabled = frozenset((float, int, bool, type(None))), torch.is_grad_enabled
 _PYTHON_TYPES: dict[str, tuple[Any, str]] = {
     "float": (numbers.Real | torch.SymFloat, "float"),
     "int": (numbers.Integral, "int"),
@@ -41,7 +41,7 @@ class Plan:
     guards: tuple[tuple[int, int, bool], ...]  # each input's slot and span, and whether `out` may be exactly it
 
 
-plans: dict[Hashable, Plan] = {}
+plans: Memo[Plan] = Memo()
 registered: dict[str, Op] = {}
 
 
@@ -130,8 +130,8 @@ class Op:
         """All that a plan depends on, apart from the arguments."""
         return self.name
 
-    def _first_plan(self, operands: tuple[Any, ...], options: tuple[Any, ...], out: Tensor | None) -> Plan | None:
-        """None if `out` had no elements, and took the result's shape as it does in torch."""
+    def _first_plan(self, operands: tuple[Any, ...], options: tuple[Any, ...], out: Tensor | None) -> Plan:
+        """An `out` with no elements takes the result's shape, as it does in torch."""
         self.check_types((*operands, *options), out)
         checks.one_gpu(tensors := self.named(operands, out))
         if out is not None and not out.numel():
@@ -139,7 +139,6 @@ class Op:
             if result.shape != out.shape:
                 self.check_out(out.new_empty(result.shape, device="meta"), result)
                 out.resize_(result.shape)
-                return None
         return self.make_plan(find_gpu(next(iter(tensors.values())).device), operands, options, out)
 
     def call(
@@ -151,33 +150,19 @@ class Op:
         """
         if not seen and torch_must_see():
             return self.dispatch(operands, options, out)
-        key: list[Any] = [self.key(), options, out is None]
-        values, device = [], None
-        for x in operands if out is None else (*operands, out):
-            kind = type(x)
-            if kind in _VALUES:
-                values.append(x)
-                key.append(kind)
-            elif (kind is Tensor and not x.requires_grad and x.layout is _STRIDED) or seen or not torch_must_see(x):
-                address, device = x.data_ptr(), x.get_device()
-                values.append(address)
-                key += x.shape, x.stride(), x.dtype, device, address & 15
-            else:
+        arguments = operands if out is None else (*operands, out)
+        shape = operands and getattr(operands[0], "shape", None)
+        outline = self.key(), options, shape, out is None, seen, _grad_enabled(), *map(type, arguments)
+        if (found := plans.find(outline, arguments)) is None:
+            if not seen and torch_must_see(*(x for x in arguments if type(x) not in _VALUES)):
                 return self.dispatch(operands, options, out)
-        try:
-            plan = plans[tuple(key)]
-        except (KeyError, TypeError):
-            plan = None
-        if plan is None:
-            if (plan := self._first_plan(operands, options, out)) is None:
-                return self.call(operands, options, out)
-            remember(plans, tuple(key), plan)
-        assert device is not None
+            found = plans.keep(outline, arguments, self._first_plan(operands, options, out))
+        plan, values, device = found
+        allocate = allocator(device)
         if out is None:
             results = []
             for view in plan.results:
-                result = allocate(view.shape, view.stride, view.dtype, device)
-                results.append(result)
+                results.append(result := allocate(view.shape, view.stride, view.dtype))
                 values.append(result.data_ptr())
         else:
             results, start = [out], values[-1]
@@ -187,7 +172,7 @@ class Op:
                     checks.apart(plan.results[0], plan.inputs, values, self.in_place(plan.inputs))
             torch.autograd.graph.increment_version(out)
         if plan.scratch:
-            scratch = allocate((plan.scratch,), (1,), torch.uint8, device)
+            scratch = allocate((plan.scratch,), (1,), torch.uint8)
             values.append(scratch.data_ptr())
         else:
             values.append(0)

@@ -31,6 +31,7 @@ from cute_kernels.runtime.hardware import Gpu
 from cute_kernels.runtime.steps import Steps
 from cute_kernels.runtime.views import VECTOR_BYTES, View, ceil_div, round_up
 
+FORCE = 0
 WIDE = 1 << 30  # elements, from which an index, with a tile that overhangs, needs 64 bits
 _LINE_BYTES = 128
 _MOST_TRANSPOSED = 2  # inputs, whose tiles fit in static shared memory together
@@ -105,10 +106,25 @@ class Planner(Steps):
         accesses = accesses_of(operands, outputs, tiling.vector, leader if tiling.ragged else None)
         loaded = sum(view.dtype.itemsize for view in views_in(operands[:-outputs]))
         if tiling.ragged or loaded > _MOST_SQUEEZED_BYTES or {Access.SHIFTED, Access.STRIDED} & set(accesses):
-            tiling = replace(tiling, blocks=0)  # these would spill if their registers were capped
+            tiling = replace(tiling, blocks=tiling.blocks * FORCE)  # these would spill if their registers were capped
         resident = program.reductions and not totals
         tiles = tiling.cluster if resident else ceil_div(_length(leader, tiling.vector), tiling.span)
-        self._launch("rows", tiles, operands, program, tiling, accesses, outputs, totals, padded=padded)
+        self._launch(
+            "rows",
+            tiles,
+            operands,
+            program,
+            tiling,
+            accesses,
+            outputs,
+            totals,
+            padded=padded,
+            prefetched=tuple(
+                i
+                for i, x in enumerate(operands[:-outputs])
+                if tiling.ahead and isinstance(x, View) and not repeating_modes(x) and x.stride[-1] == 1
+            ),
+        )
 
     def map(self, program: Program, inputs: Operands, outputs: Operands, totals: int = 0) -> None:
         """Runs a program that has no reduction left to make."""

@@ -61,6 +61,7 @@ class Tiling:
     ragged: bool = False  # rows do not start or end on whole chunks
     crowded: bool = False  # a row fills the registers, so a late input waits in shared memory
     blocks: int = 0  # that must fit on a multiprocessor together, if the compiler needs telling
+    ahead: int = 0  # a block brings its tile of the row this far on into L2
     across: int = 1  # elements in a chunk of an input that is transposed on its way
 
     @property
@@ -86,6 +87,7 @@ class RowSpec:
     unsigned: tuple[int, ...] = ()  # operands of uint8, which the DSL hands to a kernel as int8
     wide: bool = False  # rows or columns are counted in 64 bits
     padded: bool = False  # inputs may be smaller than the output, and read as zero beyond their ends
+    prefetched: tuple[int, ...] = ()  # inputs, by `Tiling.ahead`
     transposed: tuple[int, ...] = ()  # inputs that come with their last two modes swapped
 
     def __str__(self) -> str:
@@ -94,6 +96,11 @@ class RowSpec:
     @property
     def inputs(self) -> int:
         return len(self.accesses) - self.outputs
+
+    @property
+    def spares_a_chunk(self) -> bool:
+        """Whether a ragged row's last chunk joins its end, so that no shifted input is read past the row."""
+        return self.tiling.ragged and Access.SHIFTED in self.accesses
 
     @property
     def dependent_launch(self) -> bool:

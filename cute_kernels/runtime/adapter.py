@@ -13,18 +13,9 @@ from cute_kernels.runtime import checks
 from cute_kernels.runtime.fingerprint import fingerprint
 from cute_kernels.runtime.hardware import find_gpu
 from cute_kernels.runtime.launch import Kernel, Launch, label_of, run
+from cute_kernels.runtime.memo import Memo
 from cute_kernels.runtime.signature import Constant, Number, Parameter, Scalar
 from cute_kernels.runtime.views import View
-
-_MEMO_LIMIT = 8192
-
-
-def remember(memo: dict[Any, Any], key: Hashable, value: Any) -> Any:
-    """Stores a plan. A memo that is full starts again, so that ever new shapes cannot fill the host's memory."""
-    if len(memo) >= _MEMO_LIMIT:
-        memo.clear()
-    memo[key] = value
-    return value
 
 
 def _view(slot: int, tensor: torch.Tensor) -> View:
@@ -52,7 +43,7 @@ class TorchKernel:
         self._names = [parameter.name for parameter in parameters[:-1]]
         self._annotations = [str(parameter.annotation) for parameter in parameters[:-1]]
         self._constant = ["Constexpr" in annotation for annotation in self._annotations]
-        self._launches: dict[Hashable, Launch] = {}
+        self._launches: Memo[Launch] = Memo()
 
     def bind(self, arch: str, *arguments: Any) -> Launch:
         """Plans a launch on `View`s in place of tensors. A plain float's slot follows the last one so far.
@@ -113,24 +104,23 @@ class TorchKernel:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
         ordered = self._in_order(arguments, keywords)
-        key: list[Hashable] = []
-        addresses, floats, device = [], [], -1
+        outline: list[Hashable] = []
+        tensors, floats = [], []
         for name, value, constant in zip(self._names, ordered, self._constant, strict=True):
             if isinstance(value, torch.Tensor):
                 if value.requires_grad and torch.is_grad_enabled():
                     raise ValueError(f"{name} requires grad, but {self._name} has no gradient; pass {name}.detach()")
-                address, device = value.data_ptr(), value.get_device()
-                addresses.append(address)
-                key.append((value.shape, value.stride(), value.dtype, device, address & 15))
+                tensors.append(value)
+                outline.append(value.shape)
             elif type(value) is float and not constant:
                 floats.append(value)
-                key.append(float)
+                outline.append(float)
             else:
-                key.append(fingerprint(value))
-        launch = self._launches.get(tuple(key))
-        if launch is None:
+                outline.append(fingerprint(value))
+        if (found := self._launches.find(tuple(outline), tensors)) is None:
             checks.one_gpu(self._tensors(ordered))
-            launch = remember(self._launches, tuple(key), self._bind_tensors(ordered, None))
+            found = self._launches.keep(tuple(outline), tensors, self._bind_tensors(ordered, None))
+        launch, addresses, device = found
         run(self._name, (launch,), addresses + floats, device)
 
 

@@ -92,11 +92,11 @@ class Launch:
         return operator.itemgetter(first, *others) if others else operator.itemgetter(slice(first, first + 1))
 
 
-def allocate(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, device: int) -> torch.Tensor:
+def allocator(device: int) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
     """`torch.empty_strided` in half the host time, by the route that torch's own compiled code takes."""
     if device == _C._cuda_getDevice():
-        return _empty_strided_cuda(shape, stride, dtype)
-    return torch.empty_strided(shape, stride, dtype=dtype, device=torch.device("cuda", device))
+        return _empty_strided_cuda
+    return lambda shape, stride, dtype: torch.empty_strided(shape, stride, dtype=dtype, device=f"cuda:{device}")
 
 
 def run(op: str, launches: Iterable[Launch], values: Sequence[Any], device: int) -> None:

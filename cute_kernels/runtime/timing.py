@@ -66,6 +66,20 @@ def device_times(contenders: Mapping[Name, tuple[Callable[[int], object], int]],
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def isolated_times(
+    contenders: Mapping[Name, tuple[Callable[[int], object], int]], rounds: int = 7
+) -> dict[Name, float]:
+    """As `device_times`, but a tiny kernel, whose time is taken off, keeps each call from overlapping the next."""
+    counter = torch.zeros(1, device="cuda")
+
+    def spaced(call: Callable[[int], object]) -> Callable[[int], object]:
+        return lambda index: (call(index), counter.add_(1))
+
+    spacer = device_times({None: (lambda _: counter.add_(1), 1)}, rounds)[None]
+    times = device_times({name: (spaced(call), sets) for name, (call, sets) in contenders.items()}, rounds)
+    return {name: time - spacer for name, time in times.items()}
+
+
 def host_time(call: Callable[[], object], calls: int = 200, rounds: int = 51) -> float:
     """Median microseconds that the host spends in one eager call."""
     samples = []

@@ -118,7 +118,7 @@ def test_main_loops_read_shared_memory_without_conflicts(name):
 @pytest.mark.parametrize("name", CALLS)
 def test_results_leave_through_shared_memory_without_conflicts(name):
     plan = CALLS[name].plan()
-    spec, out = replace(plan.spec, cluster_split=False), plan.product.kernel.tensor_types[2]
+    spec, out = replace(plan.spec, cluster_parts=1), plan.product.kernel.tensor_types[2]
     if spec.store_rounds:
         tile = describe._tile_text(staging_tile(spec, describe._stand_in(out, DTYPES[out.dtype])))
         assert matrix_ways(tile) == 1

@@ -80,7 +80,7 @@ def test_gpus_without_the_fp8_instruction_give_the_same_codes(monkeypatch):
     x, gpu = every_value(FP16), find_gpu()
     older = type("Older", (type(gpu),), {"arch": gpu.arch})(80, gpu.processors, gpu.shared_bytes)
     monkeypatch.setattr(op, "find_gpu", lambda device: older)
-    monkeypatch.setattr(op, "plans", {})
+    monkeypatch.setattr(op.plans, "entries", {})
     codes, scale = ck.quantize_fp8(x, "tensor", scale=1.0)
     assert_same(codes, reference.fp8_codes(x.float(), scale))
 

@@ -46,10 +46,10 @@ def test_from_a_start_far_out(shape, dtype, rotary_dim, interleaved):
 def test_each_start_reuses_one_plan_and_position_zero_changes_nothing():
     x = fresh(1, 8, 64, dtype=FP16)
     assert_same(ck.rope(x), x)
-    planned = len(op.plans)
+    planned = sum(map(len, op.plans.entries.values()))
     for start in (1, 77, -5, 1 << 31):
         assert_rotated(ck.rope(x, start), x, arange(start, start + 1))
-    assert len(op.plans) == planned
+    assert sum(map(len, op.plans.entries.values())) == planned
 
 
 @pytest.mark.parametrize(

@@ -63,4 +63,4 @@ def async_kernel(
         mainloop.multiply(reading.stage)
         reading.advance()
     mainloop.finish()
-    RowStore(scheduler, Epilogue(functor, mOut, mBias, mResidual, spec.vector), memory.base).run(mainloop, work)
+    RowStore(scheduler, Epilogue(functor, mOut, mBias, mResidual, spec.vector), memory).run(mainloop, work, 0)

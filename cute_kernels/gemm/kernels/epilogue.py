@@ -7,6 +7,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
+from cute_kernels.device import ptx
 from cute_kernels.device.functors import ACTIVATIONS
 from cute_kernels.device.handle import Handle
 from cute_kernels.device.operators import call_functor
@@ -36,10 +37,18 @@ class Epilogue(Handle):
         self.functor, self.out, self.bias, self.residual, self.vector = functor, out, bias, residual, vector
         self.along = 0 if contiguous_mode(out) == 0 else 1
 
+    def nearest(self, coord: Coord3) -> Coord3:
+        last = [self.out.shape[mode] - (self.vector if mode == self.along else 1) for mode in (0, 1)]
+        return cutlass.min(coord[0], last[0]), cutlass.min(coord[1], last[1]), coord[2]
+
+    def prefetch(self, coord: Coord3) -> None:
+        for tensor in (self.bias, self.residual):
+            if tensor is not None:
+                ptx.prefetch(run_at(tensor, self.nearest(coord), 1).iterator.toint())
+
     def fetch(self, coord: Coord3) -> tuple[list[Any], list[Any]]:
         """Bias and residual, apart from `store` so that their loads can start early. `coord` may lie outside."""
-        last = [self.out.shape[mode] - (self.vector if mode == self.along else 1) for mode in (0, 1)]
-        row, column, batch = cutlass.min(coord[0], last[0]), cutlass.min(coord[1], last[1]), coord[2]
+        row, column, batch = self.nearest(coord)
         bias: list[Any] = [None] * self.vector
         residual: list[Any] = [None] * self.vector
         if self.bias is not None:

@@ -16,6 +16,7 @@ from cute_kernels.gemm.kernels.limbs import split_limbs as split_limbs
 from cute_kernels.gemm.kernels.mainloop import Mainloop
 from cute_kernels.gemm.kernels.mma import DenseMma
 from cute_kernels.gemm.kernels.promoted import Int8Wgmma, PromotingMma, PromotingWgmma
+from cute_kernels.gemm.kernels.reorder import reorder as reorder
 from cute_kernels.gemm.kernels.scheduler import Extent
 from cute_kernels.gemm.kernels.simt import DenseSimt
 from cute_kernels.gemm.kernels.tma_kernel import tma_kernel
@@ -61,28 +62,31 @@ def gemm(
     mRowScales: Any,  # or a packed weight's gains
     mColumnScales: Any,
     mRange: Any,  # see `limbs.py`
+    mTails: Any,  # see `tails.py`
     clusters: Int32,
     parts: Int32,
     band: Int32,
+    tail: Int32,
+    patience: Int32,
     stream: cuda.CUstream,
 ) -> None:
     mainloop = mainloop_of(spec)
     operands = _as_operand(spec, mB), _as_operand(spec, mA), mGroups
     feeds = tuple(mainloop.feeds(spec, *operands))
     sources = operands[: 2 if spec.weights is None else 3]
-    outputs = Extent.of(spec, mB, mOut.shape[:2], band), mOut, mBias, mResidual, (mRowScales, mColumnScales), mRange
+    extent = Extent.of(spec, mB, mOut.shape[:2], band, tail)
+    outputs = extent, mOut, mBias, mResidual, (mRowScales, mColumnScales), mRange
     if cutlass.const_expr(spec.tma):
         tmas = [make_tma_load(f, s, spec.multicast[1 - f.side]) for f, s in zip(feeds, sources, strict=False)]
         store_tmas = make_store_tmas(spec, mOut, mResidual) if cutlass.const_expr(spec.store_rounds) else None
-        kernel = tma_kernel(spec, functor, mainloop, feeds, tmas, store_tmas, *outputs)
+        kernel = tma_kernel(spec, functor, mainloop, feeds, tmas, store_tmas, *outputs, mTails, patience)
     else:
         kernel = async_kernel(spec, functor, mainloop, feeds, (*sources, mRowScales, mColumnScales), *outputs)
     peers = spec.multicast[0] * spec.multicast[1]
-    cluster = (peers, parts if cutlass.const_expr(spec.cluster_split) else 1, 1)
     kernel.launch(
         grid=(clusters * peers, parts, 1),
         block=(32 * spec.total_warps, 1, 1),
-        cluster=cluster if cutlass.const_expr(spec.cluster_split or peers > 1) else None,
+        cluster=(peers, spec.cluster_parts, 1) if cutlass.const_expr(peers * spec.cluster_parts > 1) else None,
         smem=spec.shared_bytes,
         min_blocks_per_mp=spec.blocks,
         preferred_smem_carveout=100,
@@ -163,17 +167,14 @@ def _copy_threads(mTarget: cute.Tensor) -> tuple[Any, ...]:
 
 
 @cute.kernel
-def _copy_kernel(dependent_launch: cutlass.Constexpr, mSource: cute.Tensor, mTarget: cute.Tensor, mOrder: Any) -> None:
+def _copy_kernel(dependent_launch: cutlass.Constexpr, mSource: cute.Tensor, mTarget: cute.Tensor) -> None:
     position, band, *batch, beyond = thread_coord(*_copy_threads(mTarget))
     lines = mTarget.shape[-2]
     follow_previous_kernel(dependent_launch)
     if beyond == 0:
-        origin = position if cutlass.const_expr(mOrder is None) else mOrder[position]
         values = cute.make_rmem_tensor(_COPY_LINES, mTarget.element_type)
-        values.fill(0)
-        if origin >= 0:
-            for i in cutlass.range_constexpr(_COPY_LINES):
-                values[i] = mSource[(*batch, cutlass.min(band * _COPY_LINES + i, lines - 1), origin)]
+        for i in cutlass.range_constexpr(_COPY_LINES):
+            values[i] = mSource[(*batch, cutlass.min(band * _COPY_LINES + i, lines - 1), position)]
         for i in cutlass.range_constexpr(_COPY_LINES):
             if band * _COPY_LINES + i < lines:
                 mTarget[(*batch, band * _COPY_LINES + i, position)] = values[i]
@@ -181,8 +182,8 @@ def _copy_kernel(dependent_launch: cutlass.Constexpr, mSource: cute.Tensor, mTar
 
 @cute.jit
 def copy(
-    dependent_launch: cutlass.Constexpr, mSource: cute.Tensor, mTarget: cute.Tensor, mOrder: Any, stream: cuda.CUstream
+    dependent_launch: cutlass.Constexpr, mSource: cute.Tensor, mTarget: cute.Tensor, stream: cuda.CUstream
 ) -> None:
-    """target[..., i] = source[..., order[i]], which is zero where order[i] < 0. Takes any strides."""
-    kernel = _copy_kernel(dependent_launch, mSource, mTarget, mOrder)
+    """Takes any strides."""
+    kernel = _copy_kernel(dependent_launch, mSource, mTarget)
     launch_blocks(kernel, blocks_over(_copy_threads(mTarget)), dependent_launch, stream)

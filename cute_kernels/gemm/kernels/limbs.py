@@ -9,9 +9,9 @@ from typing import Any
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Float32, Int32
+from cutlass import BFloat16, Float32, Int32, Int64
 
-from cute_kernels.device import ptx
+from cute_kernels.device import ptx, words
 from cute_kernels.device.convert import pack_pair, unpack_pair
 from cute_kernels.device.dependent import follow_previous_kernel
 from cute_kernels.gemm.kernels.flat import blocks_over, launch_blocks, run_at, thread_coord
@@ -40,24 +40,22 @@ def _threads(k_inner: bool, mSource: cute.Tensor) -> tuple[Any, ...]:
 def _load(mSource: cute.Tensor, batch: Int32, line: Int32, position: Int32) -> list[Float32]:
     """Zero outside the tensor."""
     batches, lines, length = mSource.shape
-    inside = cutlass.min(position, (length - 1) // _VECTOR * _VECTOR)
-    values = run_at(mSource, (cutlass.min(batch, batches - 1), cutlass.min(line, lines - 1), inside), _VECTOR).load()
-    wanted = [(line < lines) & (position + i < length) for i in range(_VECTOR)]
-    return [Float32(cutlass.select_(wanted[i], values[i], Float32(0.0))) for i in range(_VECTOR)]
+    start, wanted = mSource[batch, line, None].iterator.toint(), (batch < batches) & (line < lines)
+    return words.decode(words.load_up_to(start + 4 * Int64(position), start + 4 * Int64(length), 4, wanted), Float32, 4)
 
 
 def _store(k_inner: bool, mLimbs: cute.Tensor, coord: list[Int32], values: list[Float32]) -> None:
-    k, words = coord[1 + k_inner], cute.make_rmem_tensor(_VECTOR // 2, Int32)
+    k, pairs = coord[1 + k_inner], cute.make_rmem_tensor(_VECTOR // 2, Int32)
     for limb in range(LIMBS):
         rests = []
         for i in range(_VECTOR // 2):
-            words[i] = pack_pair(values[2 * i], values[2 * i + 1], BFloat16)
+            pairs[i] = pack_pair(values[2 * i], values[2 * i + 1], BFloat16)
             rests += [
-                value - part for value, part in zip(values[2 * i :], unpack_pair(words[i], BFloat16), strict=False)
+                value - part for value, part in zip(values[2 * i :], unpack_pair(pairs[i], BFloat16), strict=False)
             ]
         place = list(coord)
         place[1 + k_inner] = (k // LIMB_CHUNK * LIMBS + limb) * LIMB_CHUNK + k % LIMB_CHUNK
-        run_at(mLimbs, tuple(place), _VECTOR // 2, Int32).store(words.load())
+        run_at(mLimbs, tuple(place), _VECTOR // 2, Int32).store(pairs.load())
         values = rests
 
 

@@ -60,7 +60,15 @@ class Mainloop(Handle):
             tile = SharedTile.for_mma(tensor.element_type, (size, k), major, spec.stages, spec.swizzle_bits)
             whole_runs = spec.whole_runs and major == 1 and spec.multicast[1 - side] == 1  # three runs do not halve
             gate_run = spec.gate_run if spec.gated and side == spec.weight_side else 0
-            feeds.append(Feed(tile, side, whole_runs=whole_runs, gate_run=gate_run))
+            feeds.append(
+                Feed(
+                    tile,
+                    side,
+                    whole_runs=whole_runs,
+                    read_once=spec.read_once and side == spec.weight_side,
+                    gate_run=gate_run,
+                )
+            )
         return feeds
 
     def fragment(self, row_tile: int, column_tile: int, registers: cute.Tensor | None = None) -> FragC:

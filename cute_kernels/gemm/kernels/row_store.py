@@ -1,10 +1,13 @@
 """The general way out of a block: fp32 partial sums meet in shared memory and leave in coalesced rows.
 
 It sums the parts of K that different warps and different blocks of a cluster hold, always in the same
-order, and it takes any output dtype, stride and alignment.
+order, and it takes any output dtype, stride and alignment. Each block of a cluster finishes a share of the
+tile, and the others send it their sums for that share.
 """
 
+import functools
 import itertools
+import operator
 from typing import Any
 
 import cutlass
@@ -13,27 +16,32 @@ from cutlass import Float32, Int32
 
 from cute_kernels.device import ptx
 from cute_kernels.device.handle import Handle
+from cute_kernels.device.ring import Place, Ring
+from cute_kernels.device.shared import SharedMemory
 from cute_kernels.gemm.kernels.epilogue import Coord3, Epilogue
 from cute_kernels.gemm.kernels.mainloop import Mainloop
 from cute_kernels.gemm.kernels.scheduler import Scheduler
+from cute_kernels.runtime.views import ceil_div
 
 _MATH_BARRIER = 1
 
 
 class RowStore(Handle):
-    def __init__(self, scheduler: Scheduler, epilogue: Epilogue, base: cute.Pointer) -> None:
+    """An item is `vector` neighbouring outputs."""
+
+    def __init__(self, scheduler: Scheduler, epilogue: Epilogue, memory: SharedMemory) -> None:
         self.scheduler, self.epilogue, self.spec = scheduler, epilogue, scheduler.spec
-        self.base = cute.recast_ptr(base, dtype=Float32)
+        self.base = cute.recast_ptr(memory.base, dtype=Float32)
         rows, columns = self.spec.tile[0], self.spec.padded_columns
         # The padding spreads a FragC's stores over all banks.
         self.strides = (columns + 8, 1) if epilogue.along else (1, rows + 4)
         self.part_size = rows * self.strides[0] if epilogue.along else columns * self.strides[1]
-        self.threads = 32 * self.spec.math_warps
+        self.threads, self.parts = 32 * self.spec.math_warps, self.spec.cluster_parts
         self.per_line = self.spec.out_tile[epilogue.along] // epilogue.vector
         self.items = self.per_line * self.spec.out_tile[1 - epilogue.along]
-        self.halves = 1 + self.spec.gated
-        self.unroll = max(1, min(4 // self.halves, self.items // (2 * self.threads)))
-        self.ranks_at_once = max(1, min(4, 8 // (self.unroll * self.halves * self.spec.warps[2])))
+        self.share, self.halves = ceil_div(self.items, self.parts), 1 + self.spec.gated
+        self.unroll = min(4 // self.halves, ceil_div(self.share, self.threads))
+        self.ring: Any = Ring(memory, 1, 1) if self.parts > 1 else None  # full when the others' sums are here
 
     def offset(self, coord: tuple[Any, Any]) -> Any:
         return coord[0] * self.strides[0] + coord[1] * self.strides[1]
@@ -48,86 +56,88 @@ class RowStore(Handle):
 
     def place(self, item: Int32) -> tuple[Int32, Int32]:
         """In the tile. Items past its end repeat the last one."""
-        item = cutlass.min(item, self.items - 1)
-        position, line = item % self.per_line * self.epilogue.vector, item // self.per_line
+        item = cutlass.Uint32(cutlass.min(item, self.items - 1))
+        position, line = Int32(item % self.per_line) * self.epilogue.vector, Int32(item // self.per_line)
         return (line, position) if self.epilogue.along else (position, line)
 
-    def partial_offset(self, item: Int32, half: int) -> Int32:
-        """Of an item's sums, or for `half` 1, of those that it gates."""
+    def own_sums(self, item: Int32, half: int) -> list[Int32]:
+        """Where this block's warps left an item's sums, or for `half` 1, those that it gates."""
         place, side, run = list(self.place(item)), self.spec.weight_side, self.spec.gate_run
         if self.spec.gated:
             place[side] += (place[side] // run + half) * run
-        return self.offset((place[0], place[1]))
+        first = Int32(self.base.toint()) + 4 * self.offset((place[0], place[1]))
+        return [first + 4 * self.part_size * part for part in range(self.spec.warps[2])]
 
-    def add_parts(self, sums: cute.Tensor, items: list[Int32], first_rank: Any) -> None:
-        """Adds the partial sums of this block, or of the next `ranks_at_once` blocks that split K."""
-        scheduler, vector = self.scheduler, self.epilogue.vector
-        ranks = [first_rank + i for i in range(self.ranks_at_once)] if self.spec.cluster_split else [None]
-        for (slot, item), half in itertools.product(enumerate(items), range(self.halves)):
-            own = Int32(self.base.toint()) + 4 * self.partial_offset(item, half)
-            for rank in ranks:
-                for part in range(0, 4 * self.part_size * self.spec.warps[2], 4 * self.part_size):
-                    if rank is None:
-                        values = [word.bitcast(Float32) for word in ptx.load_shared(own + part, vector)]
-                    else:
-                        peer = cutlass.min(rank, scheduler.parts - 1) * scheduler.peers + scheduler.peer
-                        values = ptx.load_peer(
-                            ptx.peer_address(own, peer) + part, vector, Int32(rank < scheduler.parts)
-                        )
-                    for i, value in enumerate(values):
-                        sums[i, slot, half] += value
+    def inbox(self, sender: int, index: Int32, half: int) -> Int32:
+        """Where the sums for an item of a block's share arrive. Senders count from 1."""
+        slot = ((sender - 1) * self.halves + half) * self.share + cutlass.min(index, self.share - 1)
+        return Int32(self.base.toint()) + self.spec.deposit_bytes + 4 * self.epilogue.vector * slot
 
-    def coord(self, work: Coord3, item: Int32) -> Coord3:
-        """In the output, and outside it for an item past the tile's end."""
-        row, column = self.place(item)
-        row = Int32(
-            cutlass.select_(item < self.items, work[0] * self.spec.out_tile[0] + row, self.epilogue.out.shape[0])
-        )
+    def total(self, addresses: list[Int32]) -> list[Float32]:
+        parts = [[word.bitcast(Float32) for word in ptx.load_shared(at, self.epilogue.vector)] for at in addresses]
+        return [functools.reduce(operator.add, values) for values in zip(*parts, strict=True)]
+
+    def indices(self, first: Int32) -> list[Int32]:
+        return [first + i * self.threads for i in range(self.unroll)]
+
+    def send(self, first: Int32) -> None:
+        scheduler, pieces = self.scheduler, list(itertools.product(self.indices(first), range(self.halves)))
+        for step in range(1, self.parts):
+            part = scheduler.part + step
+            part -= Int32(part >= self.parts) * self.parts
+            rank = part * scheduler.peers + scheduler.peer
+            sums = [self.total(self.own_sums(part * self.share + index, half)) for index, half in pieces]
+            for (index, half), values in zip(pieces, sums, strict=True):
+                target, barrier = self.inbox(step, index, half), Int32(self.ring.full.toint())
+                ptx.send_to_peer(rank, target, values, barrier, index < self.share)
+
+    def item(self, index: Int32) -> Int32:
+        return self.scheduler.part * self.share + index if self.parts > 1 else index
+
+    def coord(self, work: Coord3, index: Int32) -> Coord3:
+        """In the output, and outside it for an index past the end of this block's share."""
+        row, column = self.place(self.item(index))
+        inside = (index < self.share) & (self.item(index) < self.items)
+        row = Int32(cutlass.select_(inside, work[0] * self.spec.out_tile[0] + row, self.epilogue.out.shape[0]))
         return row, work[1] * self.spec.out_tile[1] + column, self.scheduler.output_batch(work[2])
 
-    def items_from(self, first: Int32, step: Any) -> list[Int32]:
-        return [first + i * step for i in range(self.unroll)]
+    def prepare(self, work: Coord3) -> None:
+        """Before the main loop."""
+        self.epilogue.prefetch(self.coord(work, cute.arch.thread_idx()[0]))
 
-    def fetch(self, work: Coord3, items: list[Int32]) -> list[Any]:
-        return [self.epilogue.fetch(self.coord(work, item)) for item in items]
+    def finish(self, work: Coord3, first: Int32) -> None:
+        indices = self.indices(first)
+        fetched = [self.epilogue.fetch(self.coord(work, index)) for index in indices]
+        if self.parts > 1:
+            self.ring.wait_full(Place(0, 0))
 
-    def store(self, work: Coord3, items: list[Int32], sums: cute.Tensor, fetched: list[Any]) -> None:
-        for slot, item in enumerate(items):
-            values, *up = ([sums[i, slot, half] for i in range(self.epilogue.vector)] for half in range(self.halves))
-            self.epilogue.store(self.coord(work, item), values, (fetched[slot][0], *up) if up else fetched[slot])
+        def sums(index: Int32, half: int) -> list[Float32]:
+            received = [self.inbox(sender, index, half) for sender in range(1, self.parts)]
+            return self.total(self.own_sums(self.item(index), half) + received)
+
+        totals = [[sums(index, half) for half in range(self.halves)] for index in indices]
+        for index, (values, *up), (bias, residual) in zip(indices, totals, fetched, strict=True):
+            self.epilogue.store(self.coord(work, index), values, (bias, up[0] if up else residual))
 
     @cute.jit
-    def run(self, mainloop: Mainloop, work: Coord3) -> None:
+    def run(self, mainloop: Mainloop, work: Coord3, turn: Any) -> None:
         """By all math warps. The block's other warps must call `stand_by`."""
+        thread, stride = cute.arch.thread_idx()[0], self.threads * self.unroll
         cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=self.threads)  # the stages are free now
+        self.stand_by()
         self.deposit(mainloop)
-        first, step = cute.arch.thread_idx()[0], self.threads
-        if cutlass.const_expr(self.spec.cluster_split):
-            ptx.publish_shared_to_cluster()
-            first, step = first + self.scheduler.part * self.threads, self.scheduler.parts * self.threads
-        else:
-            cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=self.threads)
-        sums = cute.make_rmem_tensor((self.epilogue.vector, self.unroll, self.halves), Float32)
-        for item in cutlass.range(first, self.items, step * self.unroll, unroll=1):
-            items = self.items_from(item, step)
-            fetched = self.fetch(work, items)
-            sums.fill(0.0)
-            if cutlass.const_expr(self.spec.cluster_split):
-                for rank in cutlass.range(0, self.scheduler.parts, self.ranks_at_once, unroll=1):
-                    self.add_parts(sums, items, rank)
-            else:
-                self.add_parts(sums, items, None)
-            self.store(work, items, sums, fetched)
-        self.leave()
+        cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=self.threads)
+        if cutlass.const_expr(self.parts > 1):
+            if cute.arch.warp_idx() == 0:
+                self.ring.expect(0, 4 * self.epilogue.vector * self.share * self.halves * (self.parts - 1))
+            cute.arch.cluster_wait()
+            for first in cutlass.range(0, self.share, stride, unroll=1):
+                self.send(first + thread)
+        for first in cutlass.range(0, self.share, stride, unroll=1):
+            self.finish(work, first + thread)
 
     def stand_by(self) -> None:
-        if self.spec.cluster_split:
-            ptx.publish_shared_to_cluster()
-        self.leave()
-
-    def leave(self) -> None:
-        """A block's shared memory must outlive the other blocks' reads of it."""
-        if self.spec.cluster_split:
+        """Tells the cluster that this warp has no more use for the stages."""
+        if self.parts > 1:
             cute.arch.sync_warp()
             cute.arch.cluster_arrive_relaxed()
-            cute.arch.cluster_wait()

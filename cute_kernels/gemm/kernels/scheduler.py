@@ -12,6 +12,15 @@ from cute_kernels.gemm.spec import KernelSpec
 _TURN_BARRIERS = 2  # and the next
 
 
+def _count(first: Int32, end: Int32, step: Int32) -> Int32:
+    """The length of that range, where `first` is below `end + step`."""
+    return Int32(Uint32(end - first + step - 1) // Uint32(step))
+
+
+def _pick(condition: Boolean, if_true: Any, if_false: Any) -> Int32:
+    return Int32(cutlass.select_(condition, Int32(if_true), Int32(if_false)))
+
+
 class Extent(NamedTuple):
     """A product's size at run time."""
 
@@ -20,38 +29,82 @@ class Extent(NamedTuple):
     batches: Int32
     k_tiles: Int32
     band: Int32  # units are taken in bands of this many rows, so that blocks running together share L2 lines
+    tail: Int32  # with stream-K, the tiles of K that a helper takes from a block of the last wave
 
     @staticmethod
-    def of(spec: KernelSpec, b: cute.Tensor, shape: tuple[Any, Any], band: Int32) -> "Extent":
+    def of(spec: KernelSpec, b: cute.Tensor, shape: tuple[Any, Any], band: Int32, tail: Int32) -> "Extent":
         rows, columns = (cute.ceil_div(shape[mode], spec.out_tile[mode] * spec.multicast[mode]) for mode in (0, 1))
-        return Extent(rows, columns, b.shape[2], cute.ceil_div(b.shape[1], spec.tile[2]), band)
+        return Extent(rows, columns, b.shape[2], cute.ceil_div(b.shape[1], spec.tile[2]), band, tail)
 
     def units(self) -> Int32:
         return self.row_units * self.column_units * self.batches
 
 
+class Job(NamedTuple):
+    """One run of a main loop: over all of a block's K, or over its head or its tail."""
+
+    unit: Int32
+    work: tuple[Int32, Int32, Int32]
+    k_begin: Int32
+    k_end: Int32
+    head: Any = False
+    tail: Any = False
+
+
 class Scheduler(Handle):
-    """The grid's x runs over units and the blocks in a unit; its y runs over the parts of K."""
+    """The grid's x runs over units and the blocks in a unit; its y runs over the parts of K.
+
+    A block has `jobs` jobs, and stores the tiles of the first `stored`. With stream-K, a block that `owns` a unit of
+    the last wave ends with its head, and the other blocks end with the tails.
+    """
 
     def __init__(self, spec: KernelSpec, extent: Extent) -> None:
         self.spec, self.extent = spec, extent
         self.peers = spec.multicast[0] * spec.multicast[1]
         block, self.part, _ = cute.arch.block_idx()
         blocks, self.parts, _ = cute.arch.grid_dim()
+        if spec.cluster_parts > 1:
+            self.parts = spec.cluster_parts
+        elif spec.store_rounds or spec.stream_k:
+            self.part, self.parts = 0, 1
         self.first, self.step, self.end = block // self.peers, blocks // self.peers, extent.units()
         self.peer = block % self.peers
         self.place = self.peer % spec.multicast[0], self.peer // spec.multicast[0]
-        self.first_peer = self.part * self.peers if spec.cluster_split else Int32(0)
+        self.first_peer = self.part * self.peers if spec.cluster_parts > 1 else Int32(0)
         share, rest = (
             Int32(Uint32(extent.k_tiles) // Uint32(self.parts)),
             Int32(Uint32(extent.k_tiles) % Uint32(self.parts)),
         )
         self.k_begin = self.part * share + cutlass.min(self.part, rest)
         self.k_end = self.k_begin + share + Int32(self.part < rest)
+        if spec.stream_k:  # helpers start first
+            self.first = self.step - 1 - self.first
+        self.jobs = self.stored = _count(self.first, self.end, self.step) if spec.store_rounds else Int32(1)
+        if spec.stream_k:
+            self.waves = Int32(Uint32(self.end) // Uint32(self.step)) if spec.store_rounds else Int32(0)
+            self.owners = self.end - self.waves * self.step
+            self.owns = self.first < self.owners
+            self.stored = self.waves + Int32(self.owns)
+            tails = _count(self.first - self.owners, self.owners, self.step - self.owners)
+            self.jobs = self.stored + _pick(self.owns, 0, tails)
+
+    def job(self, index: Int32) -> Job:
+        """An owner's job number `jobs` is its own tail."""
+        unit = self.first + index * self.step
+        if not self.spec.stream_k:
+            return Job(unit, self.tile(unit), self.k_begin, self.k_end)
+        head, tail = self.owns & (index == self.waves), index >= self.stored
+        unit = _pick(tail, unit - _pick(self.owns, self.step, (index - self.waves + 1) * self.owners), unit)
+        cut = self.k_end - self.extent.tail
+        return Job(unit, self.tile(unit), _pick(tail, cut, self.k_begin), _pick(head, cut, self.k_end), head, tail)
+
+    def shared_index(self, job: Job) -> Int32:
+        """Among the last wave's units."""
+        return job.unit - self.waves * self.step
 
     def tile(self, unit: Int32) -> tuple[Int32, Int32, Int32]:
         """(row tile, column tile, batch)"""
-        rows, columns, _, _, band = (Uint32(size) for size in self.extent)
+        rows, columns, _, _, band, _ = (Uint32(size) for size in self.extent)
         batch, index = Uint32(unit) // (rows * columns), Uint32(unit) % (rows * columns)
         top, index = index // (band * columns) * band, index % (band * columns)
         height = cutlass.min(band, rows - top)
@@ -61,7 +114,7 @@ class Scheduler(Handle):
 
     def output_batch(self, batch: Int32) -> Int32:
         """Parts of K that no cluster sums each go to a batch of their own."""
-        return batch if self.spec.cluster_split else batch * self.parts + self.part
+        return batch if self.spec.cluster_parts > 1 else batch * self.parts + self.part
 
     def multicast_mask(self, side: int) -> Int32:
         """The cluster ranks that need the same tile of the operand that spans mode `side`."""

@@ -8,16 +8,21 @@ import cutlass.cute as cute
 from cutlass import Int32
 from cutlass.cute.nvgpu import cpasync
 
+from cute_kernels.device import ptx
 from cute_kernels.device.handle import Handle
 from cute_kernels.device.ring import Cursor, Ring
 from cute_kernels.device.shared import SharedMemory
 from cute_kernels.gemm.kernels.epilogue import Epilogue
-from cute_kernels.gemm.kernels.feed import Feed, gather, load_tma
+from cute_kernels.gemm.kernels.feed import Feed, gather, load_tma, source_index
 from cute_kernels.gemm.kernels.limbs import leave_unless_chosen
 from cute_kernels.gemm.kernels.mainloop import Task
 from cute_kernels.gemm.kernels.row_store import RowStore
-from cute_kernels.gemm.kernels.scheduler import Extent, Scheduler, Turns
+from cute_kernels.gemm.kernels.scheduler import Extent, Job, Scheduler, Turns
+from cute_kernels.gemm.kernels.tails import Handover
 from cute_kernels.gemm.kernels.tma_store import TmaStore
+
+# A block that fills its multiprocessor starts late, and more early reads would only delay its first activations.
+_LONE_EARLY_STAGES = 2
 
 
 class Producer(Handle):
@@ -44,41 +49,57 @@ class Producer(Handle):
             if feed.sealed == sealed:
                 load_tma(feed, tma, self.scheduler, work, k, stage, self.ring.full + stage)
 
+    def prepared(self, job: Job) -> Job:
+        """Warms the gains that the math warps start a job with."""
+        spec = self.scheduler.spec
+        if spec.weights is not None and spec.kernel == "wgmma":
+            row = cutlass.min(32 * cute.arch.lane_idx(), spec.tile[0] - 1) + job.work[0] * spec.tile[0]
+            gains = self.scales[0]
+            place = source_index(spec.gate_run * spec.gated, cutlass.min(row, gains.shape[0] - 1), gains.shape[0])
+            ptx.prefetch((gains.iterator + place).toint())
+        return job
+
     def prefetch_descriptors(self) -> None:
         for atom, _ in self.tmas:
             cpasync.prefetch_descriptor(atom)
 
     @cute.jit
-    def load_tile(self, cursor: Cursor, work: tuple, first_k: Int32) -> None:
-        for k in cutlass.range(first_k, self.scheduler.k_end, unroll=1):
+    def load_job(self, cursor: Cursor, job: Job) -> None:
+        for k in cutlass.range(job.k_begin, job.k_end, unroll=1):
             self.ring.wait_empty(cursor)
             # From here the next kernel's early reads last until this one has ended, so memory never idles.
-            if k == self.scheduler.k_end - self.ring.stages:
+            if k == job.k_end - self.ring.stages:
                 cute.arch.griddepcontrol_launch_dependents()
-            self.load(work, k, cursor.stage, sealed=True)
-            self.load(work, k, cursor.stage, sealed=False)
+            self.load(job.work, k, cursor.stage, sealed=True)
+            self.load(job.work, k, cursor.stage, sealed=False)
             cursor.advance()
 
     @cute.jit
-    def run(self, work: tuple) -> None:
-        """The producer warp's whole life, from the block's first tile on."""
+    def run(self, job: Job, handover: Any) -> None:
+        """The producer warp's whole life, from the block's first job on."""
         scheduler, ring = self.scheduler, self.ring
         cursor = Cursor(ring.stages)
         ahead = Int32(0)  # stages whose sealed operands were requested while the previous kernel still ran
         if cutlass.const_expr(self.reads_early):
-            ahead = cutlass.min(scheduler.k_end - scheduler.k_begin, ring.stages)
+            ahead = cutlass.min(
+                job.k_end - job.k_begin, ring.stages if scheduler.spec.blocks > 1 else _LONE_EARLY_STAGES
+            )
             for stage in cutlass.range(ahead, unroll=1):
-                self.load(work, scheduler.k_begin + stage, stage, sealed=True)
+                self.load(job.work, job.k_begin + stage, stage, sealed=True)
         cute.arch.griddepcontrol_wait()
-        if scheduler.k_end - ring.stages < scheduler.k_begin + ahead:
+        if job.k_end - ring.stages < job.k_begin + ahead:
             cute.arch.griddepcontrol_launch_dependents()
         for _ in cutlass.range(ahead, unroll=1):
-            self.load(work, scheduler.k_begin + cursor.stage, cursor.stage, sealed=False)
+            self.load(job.work, job.k_begin + cursor.stage, cursor.stage, sealed=False)
             cursor.advance()
-        self.load_tile(cursor, work, scheduler.k_begin + ahead)
-        if cutlass.const_expr(scheduler.spec.store_rounds):
-            for unit in cutlass.range(scheduler.first + scheduler.step, scheduler.end, scheduler.step, unroll=1):
-                self.load_tile(cursor, scheduler.tile(unit), scheduler.k_begin)
+        self.load_job(cursor, job._replace(k_begin=job.k_begin + ahead))
+        for index in cutlass.range(1, scheduler.jobs, unroll=1):
+            self.load_job(cursor, self.prepared(scheduler.job(index)))
+        if cutlass.const_expr(handover is not None):
+            if scheduler.owns:
+                own_tail = scheduler.job(scheduler.jobs)
+                if not handover.arrives(own_tail):
+                    self.load_job(cursor, own_tail)
         if cutlass.const_expr(ring.peers > 1):  # other blocks still signal these barriers
             for _ in cutlass.range(ring.stages, unroll=1):
                 ring.wait_empty(cursor)
@@ -105,6 +126,8 @@ def tma_kernel(
     mResidual: Any,
     scales: Any,
     mRange: Any,
+    mTails: Any,
+    patience: Int32,
 ) -> None:
     warp = cute.arch.warp_idx()
     scheduler = Scheduler(spec, extent)
@@ -114,16 +137,17 @@ def tma_kernel(
     if cutlass.const_expr(spec.store_rounds):
         store: Any = TmaStore(spec, functor, memory, mOut, mBias, store_tmas)
     else:
-        store = RowStore(scheduler, Epilogue(functor, mOut, mBias, mResidual, spec.vector), memory.base)
+        store = RowStore(scheduler, Epilogue(functor, mOut, mBias, mResidual, spec.vector), memory)
     ring = Ring(memory, spec.stages, spec.team_warps, scheduler.peers, scheduler.first_peer)
     producer = Producer(scheduler, ring, feeds, tmas, scales)
+    handover: Any = Handover(scheduler, mTails, patience) if cutlass.const_expr(spec.stream_k) else None
 
     if warp == spec.math_warps:
         producer.prefetch_descriptors()
         ring.initialise()
-        if cutlass.const_expr(spec.store_rounds):
+        if cutlass.const_expr(store.ring is not None):
             store.ring.initialise()
-    work = scheduler.tile(scheduler.first)
+    first_job = scheduler.job(Int32(0))
     cute.arch.sync_threads()
     if cutlass.const_expr(mRange is not None):
         leave_unless_chosen(spec, mRange)
@@ -135,31 +159,38 @@ def tma_kernel(
         if cutlass.const_expr(spec.trades_registers):
             cute.arch.setmaxregister_decrease(spec.traded_registers[0])
         if warp == spec.math_warps:
-            producer.run(work)
+            producer.run(first_job, handover)
+        elif warp == spec.math_warps + 1:
+            if cutlass.const_expr(spec.store_rounds):
+                store.serve(scheduler)
+            if cutlass.const_expr(spec.stream_k):
+                handover.announce()
         if cutlass.const_expr(not spec.store_rounds):
             store.stand_by()
-        elif warp == spec.math_warps + 1:
-            store.serve(scheduler)
     else:
         if cutlass.const_expr(spec.trades_registers):
             cute.arch.setmaxregister_increase(spec.traded_registers[1])
-        cursor = Cursor(spec.stages)
         if cutlass.const_expr(spec.scaling is not None):  # a main loop starts by reading scales
             cute.arch.griddepcontrol_wait()
-        if cutlass.const_expr(spec.store_rounds):
-            turns, k_tiles = Turns(spec), scheduler.k_end - scheduler.k_begin
-            cursor.skip(turns.team * k_tiles)
-            first, step = scheduler.first + turns.team * scheduler.step, spec.teams * scheduler.step
-            for index in cutlass.range(cute.ceil_div(cutlass.max(scheduler.end - first, 0), step), unroll=1):
-                unit = first + index * step
-                mainloop = mainloop_type(Task(spec, tiles, scheduler.tile(unit), scales))
-                turns.take(unit > scheduler.first, unit + scheduler.step < scheduler.end)
-                mainloop.run(ring, cursor, k_tiles, turns)
-                store.run(mainloop, turns.team, index)
-                if cutlass.const_expr(spec.teams > 1):
-                    cursor.skip(k_tiles)
-        else:
-            mainloop = mainloop_type(Task(spec, tiles, work, scales))
-            cute.arch.griddepcontrol_wait()
-            mainloop.run(ring, cursor, scheduler.k_end - scheduler.k_begin, None)
-            store.run(mainloop, work)
+        cursor, turns = Cursor(spec.stages), Turns(spec)
+        index, jobs = turns.team, scheduler.jobs
+        cursor.skip(turns.team * (scheduler.k_end - scheduler.k_begin))
+        while index < jobs:
+            job = scheduler.job(index) if cutlass.const_expr(spec.store_rounds or spec.stream_k) else first_job
+            mainloop = mainloop_type(Task(spec, tiles, job.work, scales))
+            if cutlass.const_expr(not spec.store_rounds):
+                cute.arch.griddepcontrol_wait()
+                store.prepare(job.work)
+            turns.take(index > 0, index + 1 < jobs)
+            mainloop.run(ring, cursor, job.k_end - job.k_begin, turns)
+            if cutlass.const_expr(spec.stream_k):
+                complete = handover.settle(mainloop, job)
+                if complete:
+                    store.run(mainloop, job.work, cutlass.min(index, scheduler.stored - 1))
+                elif job.head:
+                    jobs += 1
+            else:
+                store.run(mainloop, job.work, index)
+            if cutlass.const_expr(spec.teams > 1):
+                cursor.skip(job.k_end - job.k_begin)
+            index += spec.teams

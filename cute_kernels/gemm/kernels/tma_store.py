@@ -47,7 +47,8 @@ class TmaStore(Handle):
         self.along = self.tile.contiguous
         length = spec.out_tile[self.along]
         self.sBias = cute.make_tensor(cute.recast_ptr(memory.take(4 * length, 16), dtype=Float32), length)
-        self.ring = Ring(memory, spec.teams, spec.team_warps)  # each team's barriers, for the one staging tile
+        # Each team's barriers, for the one staging tile.
+        self.ring = Ring(memory, spec.teams, spec.team_warps, by_lanes=bias is not None)
 
     def partition(self, tma: tuple, work: Coord3, part: int) -> tuple:
         return partition_tma(tma, self.tile, 0, (work[0], work[1] * self.spec.store_rounds + part, work[2]))
@@ -59,17 +60,20 @@ class TmaStore(Handle):
             index = cutlass.min(first + cute.arch.lane_idx(), length - 1)
             position = cutlass.min(work[self.along] * length + index, self.bias.shape[self.along] - 1)
             coord = (0, position, 0) if cutlass.const_expr(self.along) else (position, 0, 0)
-            self.sBias[index] = Float32(self.bias[coord])
-        cute.arch.sync_warp()
+            value = Float32(self.bias[coord])
+            if first + cute.arch.lane_idx() < length:
+                self.sBias[index] = value
 
-    def place(self, team: Int32, index: Int32, part: int) -> Place:
-        """For a round of the team's tile number `index`."""
-        return Place(team, (index * self.spec.store_rounds + part) & 1)
+    def place(self, turn: Int32, part: int) -> Place:
+        """For a round of the block's tile number `turn`."""
+        teams = self.spec.teams
+        return Place(turn & teams - 1, ((turn >> teams - 1) * self.spec.store_rounds + part) & 1)
 
     def serve_round(self, place: Place, work: Coord3, part: int) -> None:
         if self.bias is not None and part == 0:
             self.stage_bias(work)
         self.ring.expect(place.stage, 0 if self.residual_tma is None else self.tile.bytes)
+        cute.arch.sync_warp()
         if self.residual_tma is not None:
             shared, source = self.partition(self.residual_tma, work, part)
             cute.copy(self.residual_tma[0], source, shared, tma_bar_ptr=self.ring.full + place.stage)
@@ -84,11 +88,10 @@ class TmaStore(Handle):
         """The store warp's whole life."""
         cpasync.prefetch_descriptor(self.store_tma[0])
         cute.arch.griddepcontrol_wait()
-        teams = self.spec.teams
-        for turn in cutlass.range(cute.ceil_div(scheduler.end - scheduler.first, scheduler.step), unroll=1):
+        for turn in cutlass.range(scheduler.stored, unroll=1):
             work = scheduler.tile(scheduler.first + turn * scheduler.step)
             for part in cutlass.range_constexpr(self.spec.store_rounds):
-                self.serve_round(self.place(turn % teams, turn // teams, part), work, part)
+                self.serve_round(self.place(turn, part), work, part)
 
     def finish_block(self, mainloop: Mainloop, row_tile: int, column: int) -> list[Int32]:
         """The four words of the 16 x 16 block that starts at this column of the tile."""
@@ -112,8 +115,8 @@ class TmaStore(Handle):
             results.append(finish(self.functor, fragment.values[value], bias, residual[index]))
         return [pack_pair(results[i], results[i + 1], self.tile.dtype) for i in range(0, 8, 2)]
 
-    def run(self, mainloop: Mainloop, team: Int32, tile_index: Int32) -> None:
-        """By all of a team's warps."""
+    def run(self, mainloop: Mainloop, work: Coord3, turn: Int32) -> None:
+        """By all of a team's warps, for the block's tile number `turn`."""
         width = self.tile.shape[1]
         fold = self.spec.tile[0] // self.spec.out_tile[0]
         origin = mainloop.origin[0] // fold, 0
@@ -124,10 +127,10 @@ class TmaStore(Handle):
             # Where the staging tile brings nothing, the arithmetic overlaps the previous round's store.
             brings = self.residual_tma is not None or start == 0
             ready = [] if brings else [self.finish_block(mainloop, i, start + column) for i, column in blocks]
-            self.ring.wait_full(self.place(team, tile_index, start // width))
+            self.ring.wait_full(self.place(turn, start // width))
             for index, (row_tile, column) in enumerate(blocks):
                 words = self.finish_block(mainloop, row_tile, start + column) if brings else ready[index]
                 self.tile.store_matrices(origin, (row_tile * mainloop.row_step, column), _STEPS, words)
             cute.arch.fence_proxy("async.shared", space="cta")
             cute.arch.sync_warp()
-            self.ring.release(team)
+            self.ring.release(self.place(turn, 0).stage)

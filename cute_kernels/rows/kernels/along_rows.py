@@ -6,8 +6,9 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, Int64
 
+from cute_kernels.device import ptx
 from cute_kernels.device.dependent import follow_previous_kernel
 from cute_kernels.device.handle import Handle
 from cute_kernels.device.reductions import Team
@@ -44,7 +45,8 @@ class Row(Handle):
         if tiling.ragged:
             phase = Int32(row_address(leader, self.coord)) >> item_bytes(leader).bit_length() - 1
             self.head = index(-phase & tiling.vector - 1)
-        self.body = self.columns - self.head & -tiling.vector  # elements in whole chunks
+        self.margin = tiling.vector * spec.spares_a_chunk
+        self.body = self.columns - self.head - self.margin & -tiling.vector  # elements in whole chunks
 
     def chunks(self, tile: Int32) -> list[Chunk]:
         vector, threads = self.tiling.vector, self.tiling.threads
@@ -52,11 +54,20 @@ class Row(Handle):
         left = pick(self.live, self.body - first, 0)
         offsets = range(0, self.tiling.span * vector, threads * vector)
         chunks = [Chunk(self.coord, self.live, self.head + first, offset, vector, offset < left) for offset in offsets]
-        for start in range(0, 2 * (vector - 1) * self.tiling.ragged, threads):
+        for start in range(0, 2 * (vector - 1) * self.tiling.ragged + self.margin, threads):
             end = self.index(self.thread + start)
             column = pick(end < self.head, end, end + self.body)
             chunks.append(Chunk(self.coord, self.live, column, 0, 1, self.live & (tile == 0) & (column < self.columns)))
         return chunks
+
+    def prefetch(self, source: cute.Tensor) -> None:
+        later, length = (self.coord[0] + self.tiling.ahead, *self.coord[1:]), self.tiling.span * self.tiling.vector
+        first = self.index(self.part) * length
+        address = (row_address(source, later) + Int64(first) * item_bytes(source) + 15) & -16
+        size = Int32(cutlass.min(self.columns - first - self.tiling.vector, length)) * item_bytes(source) & -16
+        wanted = (self.thread == 0) & (later[0] < shape_of(source)[0]) & (size > 0)
+        text = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$0], $1; }"
+        ptx.asm(text, [], address, size, Int32(wanted), ordered=True)
 
     def team(self) -> Team:
         return Team(self.tiling.threads, self.tiling.block, self.tiling.cluster)
@@ -72,7 +83,9 @@ def rows_kernel(spec: cutlass.Constexpr, parts: Int32, operands: Any) -> None:
     row = Row(spec, operands[spec.inputs], spec.tiling.cluster if resident else parts)
     chunks, team = row.chunks(row.part), row.team()
     follow_previous_kernel(spec.dependent_launch)
-    elements = lockstep.arguments(spec, operands, chunks, lockstep.fetch(spec, operands, chunks))
+    for index in spec.prefetched:
+        row.prefetch(operands[index])
+    elements = lockstep.arguments(spec, operands, chunks, lockstep.fetch(spec, operands, chunks, bool(row.margin)))
     lockstep.run(spec, elements, chunks, operands, functools.partial(_exchange, team))
     team.finish()
 
@@ -96,9 +109,9 @@ class Totals(Handle):
     def merge(self, a: lockstep.State, b: lockstep.State) -> lockstep.State:
         return lockstep.merge(self.kind, a, b)
 
-    def add(self, chunks: Sequence[Chunk]) -> None:
+    def add(self, chunks: Sequence[Chunk], roomy: bool = False) -> None:
         """With several reductions, each takes one lane of every chunk."""
-        found, count = lockstep.fetch(self.spec, self.operands, chunks), self.registers.shape[1]
+        found, count = lockstep.fetch(self.spec, self.operands, chunks, roomy), self.registers.shape[1]
         elements = lockstep.arguments(self.spec, self.operands, chunks, found)
         for which in range(count):
             state = lockstep.run(self.spec, [lanes[which::count] for lanes in elements], chunks)
@@ -124,5 +137,5 @@ def reduce_rows_kernel(spec: cutlass.Constexpr, parts: Int32, operands: Any) -> 
     tiles = Int32(pieces(row.columns & -spec.tiling.vector, spec.tiling.span * spec.tiling.vector))
     follow_previous_kernel(spec.dependent_launch)
     for tile in cutlass.range(row.part, tiles, parts, unroll=1):
-        totals.add(row.chunks(tile))
+        totals.add(row.chunks(tile), bool(row.margin))
     _store_row_total(row, totals)

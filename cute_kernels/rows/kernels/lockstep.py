@@ -71,14 +71,14 @@ def _lanes(spec: RowSpec, index: int, source: Any, chunk: Chunk, found: Words | 
     return [_cast(value, dtype, cast) if cast else value for value in values] * (chunk.width if uniform else 1)
 
 
-def fetch(spec: RowSpec, operands: Sequence[Any], chunks: Sequence[Chunk]) -> dict[int, Any]:
+def fetch(spec: RowSpec, operands: Sequence[Any], chunks: Sequence[Chunk], roomy: bool = False) -> dict[int, Any]:
     """Issues the loads of all inputs that are tensors and not transposed. Stashed words come as a function."""
     wanted = [i for i in range(spec.inputs) if spec.accesses[i] is not Access.VALUE and i not in spec.transposed]
     late = spec.program.late
     found: dict[int, Any] = {}
     if late in wanted and spec.tiling.crowded:
         found[late] = stash(spec, operands, chunks)
-    found |= {i: read(operands[i], spec.accesses[i], chunks, spec.padded) for i in wanted if i not in found}
+    found |= {i: read(operands[i], spec.accesses[i], chunks, spec.padded, roomy) for i in wanted if i not in found}
     return found
 
 

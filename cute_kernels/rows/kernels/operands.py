@@ -71,32 +71,53 @@ def column_addresses(tensor: cute.Tensor, access: Access, chunk: Chunk) -> Calla
     return lambda column: first + column * step
 
 
-def _read_chunk(tensor: cute.Tensor, access: Access, chunk: Chunk, bounded: bool) -> Words:
+def end_address(tensor: cute.Tensor) -> Int64:
+    """Just past the last element of a tensor with contiguous rows."""
+    *rows, columns = shape_of(tensor)
+    return row_address(tensor, [extent - 1 for extent in rows]) + Int64(columns) * item_bytes(tensor)
+
+
+def _read_around(tensor: cute.Tensor, chunk: Chunk, overhangs: bool, roomy: bool) -> tuple[Words, Int32]:
+    """The aligned vectors that hold a chunk, and its first byte among theirs."""
+    item, first = item_bytes(tensor), column_addresses(tensor, Access.SHIFTED, chunk)(0)
+    aligned, shift, size = (first & -16) + chunk.offset * item, Int32(first) & 15, chunk.width * item
+    whole = 0 if overhangs else size  # bytes that surely lie inside the tensor
+    found = words.load(aligned, whole, chunk.valid) if whole else []
+    for at in range(whole, size + 16, 16):
+        wanted = chunk.valid & (shift != 0) if at == size else chunk.valid
+        if roomy and not overhangs:
+            found += words.load(aligned + at, 16, wanted)
+        else:
+            found += words.load_up_to(aligned + at, end_address(tensor), item, wanted)
+    return found, shift
+
+
+def _read_chunk(tensor: cute.Tensor, access: Access, chunk: Chunk) -> Words:
     size, address = item_bytes(tensor), column_addresses(tensor, access, chunk)
     if access is Access.VECTOR or chunk.width == 1:
         return words.load(address(chunk.offset), chunk.width * size, chunk.valid)
-    if access is Access.SHIFTED:
-        aligned = (address(0) & -16) + chunk.offset * size
-        shift = Int32(address(0)) & 15
-        if bounded:  # a chunk that overhangs its row must not touch a vector beyond it
-            spills = aligned + chunk.width * size < address(0) + Int64(shape_of(tensor)[-1] - chunk.start) * size
-            return words.load_shifted(aligned, chunk.width * size, chunk.valid, shift, spills)
-        return words.load_shifted(aligned, chunk.width * size, chunk.valid, shift)
     columns = range(chunk.offset, chunk.offset + chunk.width)
     return words.join([word for column in columns for word in words.load(address(column), size, chunk.valid)], 8 * size)
 
 
-def read(tensor: cute.Tensor, access: Access, chunks: Sequence[Chunk], bounded: bool = False) -> list[Words]:
+def read(
+    tensor: cute.Tensor, access: Access, chunks: Sequence[Chunk], bounded: bool = False, roomy: bool = False
+) -> list[Words]:
     """Zeros for a chunk that is not valid or, if `bounded`, lies outside this tensor.
 
-    The chunks of a uniform row share one list with one element.
+    The chunks of a uniform row share one list with one element. If `roomy`, 16 bytes follow each whole chunk.
     """
     if bounded:
         rows, columns = shape_of(tensor)[-2:]
         chunks = [c._replace(live=c.live & (c.row[-1] < rows)) for c in chunks]
         chunks = [c._replace(valid=c.valid & c.live & (c.start + c.offset < columns)) for c in chunks]
+    if access is Access.SHIFTED:  # all loads first, since each ends in a branch that no later one moves across
+        whole = [chunk for chunk in chunks if chunk.width > 1]
+        ends = [_read_chunk(tensor, access, chunk) for chunk in chunks[len(whole) :]]
+        around = [_read_around(tensor, chunk, bounded, roomy) for chunk in whole]
+        return [words.shifted(*found) for found in around] + ends
     if access is not Access.UNIFORM or bounded:
-        return [_read_chunk(tensor, Access.STRIDED if access is Access.UNIFORM else access, c, bounded) for c in chunks]
+        return [_read_chunk(tensor, Access.STRIDED if access is Access.UNIFORM else access, c) for c in chunks]
     rows = {id(chunk.row): chunk for chunk in chunks}
     found = {key: words.load(row_address(tensor, c.row), item_bytes(tensor), c.live) for key, c in rows.items()}
     return [found[id(chunk.row)] for chunk in chunks]
