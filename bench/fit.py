@@ -24,7 +24,7 @@ from cute_kernels.gemm.rates import RATES
 from cute_kernels.runtime import timing
 
 Trial = tuple[float, dict[str, float]]  # one config's microseconds and work
-_TOKENS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
+_TOKENS = (*rules.PACKED_STEPS, 777, 1024, 4096)
 _CANDIDATES, _STEPS = 20, 700
 _LEAST_RATE = 0.002
 
@@ -65,10 +65,10 @@ def _products(device: str) -> Iterator[tuple[torch.Tensor, Any, str | None]]:
     def matrix(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
-    for m, n, k in DENSE["tuned"] + FITTED_DENSE:
+    for m, n, k in DENSE["tuned"] + DENSE["also tuned"] + FITTED_DENSE:
         for activation in (None, "sigmoid")[: 1 + (m > 512)]:
             yield matrix(m, k), matrix(n, k) * k**-0.5, activation
-    for n, k in LAYERS["tuned"] + FITTED_LAYERS:
+    for n, k in LAYERS["tuned"] + LAYERS["also tuned"] + FITTED_LAYERS:
         weight = ck.quantize(matrix(n, k) * k**-0.5)
         yield from ((matrix(m, k), weight, None) for m in _TOKENS)
 

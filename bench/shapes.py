@@ -1,4 +1,4 @@
-"""What is measured. The config rules were fitted on the `tuned` sets, among others, and never on the `unseen` ones."""
+"""What is measured. The config rules were fitted on every shape here but those of the `unseen` sets."""
 
 # (M, N, K)
 DENSE = {

@@ -15,14 +15,14 @@ from cute_kernels.gemm.tails import share_tails
 from cute_kernels.runtime.views import round_up
 
 # All M up to a step get that step's config, so that a layer needs few kernels.
-_PACKED_STEPS = (1, 8, 16, 24, 32, 48, 64, 80, 104, 128, 160, 192, 256, 384, 512)
+PACKED_STEPS = (1, 8, 16, 24, 32, 48, 64, 80, 104, 128, 160, 192, 256, 384, 512)
 _DENSE_STEPS = (16, 32, 48, 64, 128, 192, 256, 384, 512)
 LARGE_STEP = 16
 _LEAST_LIMBS_K, _LEAST_LIMBS_SIDE, _LEAST_LIMBS_WORK = 512, 96, 1 << 28  # below these, splitting does not pay
 
 
 def planned_m(problem: Problem) -> int:
-    steps = _DENSE_STEPS if problem.weights is None else _PACKED_STEPS
+    steps = _DENSE_STEPS if problem.weights is None else PACKED_STEPS
     return next((step for step in steps if step >= problem.m), round_up(problem.m, LARGE_STEP))
 
 
