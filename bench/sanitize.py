@@ -49,9 +49,8 @@ def _products() -> None:
     packed.dequantize()
     for config in _runnable(_STREAM_K):
         ck.linear(_random(70, 2056), ck.quantize(_random(288, 2056)), bias, config=config)
-    codes, scales, zeros = packed.to_codes()
     shuffled = ck.QuantizedWeight.from_codes(
-        codes, scales, zeros, bits=4, group_size=128, g_idx=torch.randperm(712) // 128
+        *packed.to_codes(), bits=4, group_size=128, g_idx=torch.randperm(712) // 128
     )
     for rows in (3, 70):
         ck.linear(x[:rows], shuffled)

@@ -72,7 +72,7 @@ def _dense_wgmma(problem: Problem) -> Iterator[Sketch]:
                 yield config, 2
         yield replace(config, persistent=True), 1
         if problem.m <= 256 and peers == 1 and not problem.full_fp32 and rows * columns <= 128 * 128:
-            yield replace(config, tile=(*tile[:2], 2 * k), persistent=swap), 1
+            yield replace(config, tile=(tile[0], tile[1], 2 * k), persistent=swap), 1
         if rows == columns == 128 and problem.activation:
             yield replace(config, persistent=True, teams=2), 1
         if rows == 128:

@@ -30,7 +30,8 @@ class _Likeness(NamedTuple):
 
     @staticmethod
     def of(slot: int, x: Tensor) -> _Likeness:
-        guard = TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # as in torch's compiled code
+        # As in torch's compiled code. Its stub lacks the tensors.
+        guard = TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[misc, arg-type]
         return _Likeness(slot, guard.check, x.data_ptr() & 15)
 
 

@@ -126,9 +126,10 @@ def test_results_leave_through_shared_memory_without_conflicts(name):
     epilogue = SimpleNamespace(along=out.unit, vector=spec.vector)
 
     def add_parts(lane):
-        store = RowStore(SimpleNamespace(spec=spec), epilogue, cute.make_ptr(Float32, 0, AddressSpace.smem))
+        memory = SimpleNamespace(base=cute.make_ptr(Float32, 0, AddressSpace.smem))
+        store = RowStore(SimpleNamespace(spec=spec), epilogue, memory)
         store.base = SimpleNamespace(toint=lambda: 0)
-        store.add_parts(mock.MagicMock(), [lane], None)
+        store.total(store.own_sums(lane, 0))
 
     assert ways(reads_of(add_parts)) == 1
 

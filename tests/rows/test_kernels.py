@@ -38,6 +38,8 @@ def test_loads_are_16_bytes_wide_and_nothing_spills(name, arch):
     kernel = kernels(CALLS[name], arch)[0]
     assert machine_code.resources(kernel).stack_bytes == 0
     loads = re.findall(r"LDG\.E\S*", sass(kernel))
+    if name == "sum of columns":  # of an odd width, whose last vector is read in elements
+        loads = [load for load in loads if ".U16" not in load]
     assert len([load for load in loads if ".128" in load]) >= max(2, len(loads) - 2)
 
 
