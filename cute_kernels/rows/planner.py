@@ -109,22 +109,10 @@ class Planner(Steps):
             tiling = replace(tiling, blocks=tiling.blocks * FORCE)  # these would spill if their registers were capped
         resident = program.reductions and not totals
         tiles = tiling.cluster if resident else ceil_div(_length(leader, tiling.vector), tiling.span)
-        self._launch(
-            "rows",
-            tiles,
-            operands,
-            program,
-            tiling,
-            accesses,
-            outputs,
-            totals,
-            padded=padded,
-            prefetched=tuple(
-                i
-                for i, x in enumerate(operands[:-outputs])
-                if tiling.ahead and isinstance(x, View) and not repeating_modes(x) and x.stride[-1] == 1
-            ),
-        )
+        streams = _streams(operands[:-outputs]) if tiling.ahead and len(leader.shape) == 2 else []
+        prefetched = tuple(i for i, x in enumerate(operands[:-outputs]) if x in streams and x.stride[-1] == 1)
+        fields = program, tiling, accesses, outputs, totals
+        self._launch("rows", tiles, operands, *fields, padded=padded, prefetched=prefetched)
 
     def map(self, program: Program, inputs: Operands, outputs: Operands, totals: int = 0) -> None:
         """Runs a program that has no reduction left to make."""

@@ -12,6 +12,8 @@ _MOST_CLUSTER = 8
 _MOST_ROW_THREADS = 256  # larger blocks leave a multiprocessor too few to hide each other's barriers
 _DATA_REGISTERS = 64  # that a thread may fill with its part of a row
 _CHUNK_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
+_SHORT_COLUMN = 64  # rounds of chunks, up to which one block takes whole columns
+_AHEAD_BYTES = 0
 _LARGE = 1 << 21  # chunks, from which blocks that end soon keep the accesses to DRAM closer together
 
 
@@ -58,7 +60,9 @@ def for_resident(gpu: Gpu, rows: int, length: int, vector: int, registers: int) 
             crowded = tiling.chunks * vector * registers > _DATA_REGISTERS // 2
             # Two blocks of 16-bit rows have too few bytes in flight.
             squeezed = crowded and threads == _MOST_ROW_THREADS and vector == 8
-            return replace(tiling, crowded=crowded, blocks=3 * squeezed)
+            streams = gpu.sm == 90 and rows * length >= _LARGE and threads >= 128 and _AHEAD_BYTES
+            ahead = power_of_two(_AHEAD_BYTES // (16 * length)) if streams else 0
+            return replace(tiling, crowded=crowded, blocks=3 * squeezed, ahead=ahead)
     return None
 
 
@@ -84,18 +88,22 @@ def for_row_reduction(gpu: Gpu, rows: int, length: int, vector: int) -> tuple[Ti
 def for_column_reduction(gpu: Gpu, batches: int, rows: int, length: int, vector: int) -> tuple[Tiling, int]:
     """Also gives the parts that the rows are split into."""
     chunks = power_of_two(rows, most=8 if vector == 1 else 4)
-    if batches * length >= gpu.processors * 512 or rows <= 8:
+    if batches * length >= gpu.processors * 512 or rows <= max(4, vector):
         return Tiling(vector, 128, chunks, 128), 1
-    blocks, cluster = 4 * gpu.processors, _MOST_CLUSTER if gpu.sm >= 90 else 1
-    if rows <= 64 * chunks:
+    if rows <= _SHORT_COLUMN * chunks:
         threads = power_of_two(min(length, max(batches * length // gpu.processors, 4)), most=32)
         lines = power_of_two(ceil_div(rows, chunks), max(vector, 32 // threads), 256 // threads)
         return Tiling(vector, threads, chunks, threads * lines), 1
-    threads = power_of_two(min(length, max(batches * length * cluster // blocks, 8)), most=32)
-    strips, bands = batches * ceil_div(length, threads), ceil_div(rows, 256 // threads * chunks)
+    # A cluster saves a small input its second launch, but its blocks do not spread evenly over the GPU.
+    large = batches * rows * length >= _LARGE
+    block, cluster = (512, 1) if large else (256, _MOST_CLUSTER if gpu.sm >= 90 else 1)
+    resident = 1024 // block
+    blocks = resident * gpu.processors
+    threads = power_of_two(min(length, 32 if large else max(batches * length * cluster // blocks, 8)), most=32)
+    strips, bands = batches * ceil_div(length, threads), ceil_div(rows, block // threads * chunks)
     cluster = power_of_two(min(blocks // strips, bands), most=cluster)
-    parts = 1 if bands <= 8 * cluster else max(1, min(blocks // (strips * cluster), bands // (2 * cluster)))
-    return Tiling(vector, threads, chunks, 256, cluster), parts
+    parts = min(blocks // (strips * cluster), bands // (2 * cluster), _SHORT_COLUMN * chunks)
+    return Tiling(vector, threads, chunks, block, cluster, blocks=resident), max(1, parts * (bands > 8 * cluster))
 
 
 def for_rope(total: int, heads: int, vector: int) -> tuple[int, int]:
