@@ -42,7 +42,7 @@ def fit(products: Sequence[Sequence[Trial]], start: Mapping[str, float]) -> tupl
     weights = real * (-3 * behind).exp()  # configs far behind need only stay there
     in_limit = torch.tensor([[name in limit for limit in cost.LIMITS] for name in names])
     terms = torch.cat((in_limit, ~in_limit.any(1, keepdim=True)), dim=1).float()
-    log_rates = torch.tensor([math.log(start.get(name, 0.02)) for name in names], requires_grad=True)
+    log_rates = torch.tensor([math.log(max(start.get(name, 0), 0.02)) for name in names], requires_grad=True)
     optimiser = torch.optim.Adam([log_rates], 0.06)
     for step in range(_STEPS):
         times = work @ (terms * log_rates.exp()[:, None]) + 1e-6
@@ -50,9 +50,9 @@ def fit(products: Sequence[Sequence[Trial]], start: Mapping[str, float]) -> tupl
         ranked = predicted.masked_fill(~real, 1e3)
         errors = predicted - logs
         bias = (errors * weights).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
-        loss = 4 * ((errors - bias).square() * weights).sum() / weights.sum() + bias.square().mean()
+        loss = 4 * ((errors - bias).square() * weights).sum() / weights.sum() + 0.3 * bias.square().mean()
         if step > _STEPS / 3:  # once times are about right, the choice itself counts
-            loss = loss + ((-ranked / 0.015).softmax(1) * (behind + 4 * behind.square())).sum(1).mean()
+            loss = loss + 0.4 * ((-ranked / 0.015).softmax(1) * (behind + 4 * behind.square())).sum(1).mean()
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()

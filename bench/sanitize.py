@@ -72,6 +72,9 @@ def _rows() -> None:
         ck.amax(x)
         ck.rms_norm(x, x[0].clone())
         ck.pad_rows(x, column_major=True)
+    x = _random(340, 50257)  # large enough to prefetch
+    ck.rms_norm(x, x[0].clone())
+    ck.sum(x.view(-1, 85), 0)
     x = _random(37, 3, 128)
     ck.rope(x, 5)
     ck.add(x, x[0])

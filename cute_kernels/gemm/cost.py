@@ -16,9 +16,9 @@ from cute_kernels.runtime.hardware import Gpu
 from cute_kernels.runtime.views import ceil_div
 
 LIMITS = (
-    ("tensor", "power", "decode", "narrow", "few warps", "uneven warps", "promote", "stage"),
-    ("feed", "l2"),
-    ("dram", "lone dram", "read twice", "short bursts"),
+    ("tensor", "power", "decode", "narrow", "few warps", "uneven warps", "thin warps", "promote", "stage"),
+    ("feed", "l2", "requests"),
+    ("dram", "lone dram", "read twice", "short bursts", "short lines"),
     ("latency",),
 )
 SHARPNESS = 4  # the limits combine in this norm
@@ -36,8 +36,6 @@ def slots(gpu: Gpu, cluster: int, blocks: int) -> int:
 def family(spec: KernelSpec) -> str:
     if not spec.tma:
         return "simt" if spec.kernel == "simt" else "cp.async"
-    if spec.tile[1] == 1:
-        return "one token"
     return f"packed {spec.kernel}" if spec.weights else "dense wgmma"
 
 
@@ -68,7 +66,8 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
     megabytes = problem.batches * problem.k * (problem.n * weight_bytes + problem.m * problem.item_bytes) * 1e-6
     megabytes += problem.batches * problem.m * problem.n * 2e-6
     outputs = rows * width * 1e-4
-    crowded = total + min(total, problem.gpu.processors) > slots(problem.gpu, cluster, spec.blocks)
+    room, arithmetic = slots(problem.gpu, cluster, spec.blocks), stages * (tensor + decode)
+    crowded = total + min(total, problem.gpu.processors) > room
     ring_share = min(1.0, spec.stages / steps / waves)
     return {
         "tensor": stages * tensor,
@@ -76,17 +75,27 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
         "decode": stages * decode,
         "narrow": stages * instructions * max(0, 128 - width) / 4,
         "few warps": stages * (decode if spec.weights else tensor * (1 + 3 * spec.promotes) / 4) * 4 / warps,
-        "uneven warps": stages * (tensor + decode) * (-warps % 4) / warps,
+        "uneven warps": arithmetic * (-spec.team_warps % 4) / spec.team_warps,
+        "thin warps": stages * decode * (rows == 16 * spec.warps[0]),
         "promote": stages * tensor * spec.promotes,
         "stage": stages * 100,
+        "requests": stages * 100,
         "feed": stages * spec.stage_bytes / 64,
         "l2": stages * busy * (spec.stage_bytes - saved) / 64,
         "dram": megabytes,
         "lone dram": megabytes / busy,
         "read twice": megabytes * (counts[1 - spec.weight_side] > spec.multicast[1 - spec.weight_side]),
         "short bursts": megabytes * 16 / rows,
+        "short lines": megabytes * 128 / (k * spec.item_bytes),
         "latency": waves * steps / spec.stages,
         "launch": 1.0,
+        "warps": spec.team_warps / 16,
+        "persistent": float(spec.store_rounds > 0),
+        "stage barriers": stages * 0.1,
+        "last stage": (tensor + decode) * resident * 1e-3,
+        "exposed dram": megabytes / busy,
+        "exposed math": arithmetic / spec.stages,
+        "idle": arithmetic * (1 - min(1, busy)),
         "wave": 0.0 if spec.store_rounds else waves - 1,
         "tile": 0.0 if spec.teams > 1 else load / resident - 1,
         "row store": 0.0 if spec.store_rounds else outputs * load * spec.warps[2],
@@ -94,21 +103,27 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
         "shallow": stages * tensor * (spec.stages < 4) / resident,
         "tma store": outputs * (load if spec.teams == 1 else 1) * (spec.store_rounds > 0),
         "activation": outputs * (load if spec.teams == 1 else 2) * problem.activation,
-        "two teams": stages * tensor * (spec.teams > 1),
         "last store": outputs * (spec.teams > 1),
         "store rounds": load * max(0, spec.store_rounds - 1) * (spec.teams == 1),
         "pair": float(cluster > 1),
         "multicast": stages * tensor * (peers > 1),
         "cluster": float(cluster > 2),
+        "cluster size": cluster / 8,
+        "odd cluster": float(cluster.bit_count() > 1),
+        "tight clusters": arithmetic / load * (cluster > 2 and total / resident > 0.85 * problem.gpu.processors),
+        "doubled clusters": arithmetic / load * (cluster > 2 and spec.blocks > load),
         "cluster sum": outputs * load * in_cluster,
         "stream-K": float(tails is not None),
+        "tails": tails.each if tails else 0,
         "tail sums": spec.sums_bytes * 1e-5 * (tails is not None),
         "scratch": float(parts > 1 and not in_cluster),
+        "scratch parts": parts / 16 * (not in_cluster),
         "scratch bytes": parts * problem.batches * problem.m * problem.n * 4e-6 * (parts > 1 and not in_cluster),
         "late start": float(crowded),
+        "next kernel waits": min(1, max(0, 2 * total / room - 1)),
         "no early reads": float(spec.blocks == 1),
         "unread": (1 - ring_share) * min(megabytes, 10) / 10,
-        "placement": stages * (tensor + decode) * (spec.blocks > load and load * 2 != spec.blocks),
+        "placement": arithmetic * (spec.blocks > load and load * 2 != spec.blocks),
         "large ring": min(spec.stages, steps) * spec.stage_bytes * resident * 1e-5,
         "large stage": spec.stage_bytes * 1e-4,
     }

@@ -18,7 +18,6 @@ from cute_kernels.runtime.views import View, round_up
 
 BATCH, M, N = range(3)  # modes of the output; operands are (batch, M or N, K)
 K = 2
-REORDER = [1, 16]
 _FEW_ROWS, _MANY_ROWS, _STAGED_BYTES = 16, 513, 64 << 10  # when activations are reordered
 _PATIENCE = 2  # looks for a helper's tail, for each stage that doing without it would cost
 _FALLBACK = GemmConfig("simt", (128, 128, 32), stages=3)  # few blocks, since they nearly always leave at once
@@ -76,10 +75,10 @@ class ProductSteps(Steps):
         target, pitch = self.buffer(x.dtype, (1, rows, order.shape[0])).specialised(K), round_up(2 * columns, 16)
         lines = max(1, min(4, _STAGED_BYTES // pitch)) if rows >= _MANY_ROWS else 1
         shared_bytes = max(1 << (lines * pitch - 1).bit_length(), 16 << 10)
-        if rows <= REORDER[1] or shared_bytes > self.gpu.shared_per_block():
+        if rows <= _FEW_ROWS or shared_bytes > self.gpu.shared_per_block():
             lines = shared_bytes = 0
         tensors = x.select(M, K), target.select(M, K), order
-        self.launch("reorder", self.gpu.sm >= 90 and REORDER[0], lines, shared_bytes, *tensors, self.gpu.processors)
+        self.launch("reorder", self.gpu.sm >= 90, lines, shared_bytes, *tensors, self.gpu.processors)
         return target
 
     def limbs(self, operands: Operands, exponents: View) -> Operands:

@@ -31,7 +31,6 @@ from cute_kernels.runtime.hardware import Gpu
 from cute_kernels.runtime.steps import Steps
 from cute_kernels.runtime.views import VECTOR_BYTES, View, ceil_div, round_up
 
-FORCE = 0
 WIDE = 1 << 30  # elements, from which an index, with a tile that overhangs, needs 64 bits
 _LINE_BYTES = 128
 _MOST_TRANSPOSED = 2  # inputs, whose tiles fit in static shared memory together
@@ -105,13 +104,14 @@ class Planner(Steps):
         leader = operands[-outputs]
         accesses = accesses_of(operands, outputs, tiling.vector, leader if tiling.ragged else None)
         loaded = sum(view.dtype.itemsize for view in views_in(operands[:-outputs]))
-        if tiling.ragged or loaded > _MOST_SQUEEZED_BYTES or {Access.SHIFTED, Access.STRIDED} & set(accesses):
-            tiling = replace(tiling, blocks=tiling.blocks * FORCE)  # these would spill if their registers were capped
+        held = {access for i, access in enumerate(accesses) if not (tiling.ragged and i == program.late)}
+        if loaded > _MOST_SQUEEZED_BYTES or {Access.SHIFTED, Access.STRIDED} & held:
+            tiling = replace(tiling, blocks=0)  # these would spill if their registers were capped
         resident = program.reductions and not totals
         tiles = tiling.cluster if resident else ceil_div(_length(leader, tiling.vector), tiling.span)
         streams = _streams(operands[:-outputs]) if tiling.ahead and len(leader.shape) == 2 else []
         prefetched = tuple(i for i, x in enumerate(operands[:-outputs]) if x in streams and x.stride[-1] == 1)
-        fields = program, tiling, accesses, outputs, totals
+        fields = program, replace(tiling, ahead=tiling.ahead // max(len(prefetched), 1)), accesses, outputs, totals
         self._launch("rows", tiles, operands, *fields, padded=padded, prefetched=prefetched)
 
     def map(self, program: Program, inputs: Operands, outputs: Operands, totals: int = 0) -> None:
@@ -151,7 +151,9 @@ class Planner(Steps):
         operands, accesses = list(operands), list(accesses_of(operands, outputs, vector))
         for i, view in zip(turning, turned, strict=True):
             operands[i], accesses[i] = view, access_of(view, across, aligned=not overhangs)
-        tiling = rules.for_transposition(leader.shape[rows], leader.shape[columns], vector, across, item_bytes)
+        tiling = rules.for_transposition(
+            leader.shape[rows], leader.shape[columns], vector, across, item_bytes, len(turned)
+        )
         fields = program, tiling, tuple(accesses), outputs, totals
         self._launch("tiles", 1, operands, *fields, padded=padded, transposed=tuple(turning))
 
@@ -172,7 +174,7 @@ class Planner(Steps):
         inputs, targets = _selected(operands[: len(inputs)], *order), operands[len(inputs) :]
         targets = [replace(view, shape=tuple(1 if m in dims else n for m, n in enumerate(shape))) for view in targets]
 
-        tiling, parts = self._reduction_tiling(inputs, along)
+        tiling, parts = self._reduction_tiling(inputs, along, len(targets))
         partial = parts > 1 or len(dims) > 1
         results = [self.floats((*shape[:mode], parts, *shape[mode + 1 :])) if partial else view for view in targets]
         outputs, leader = _selected(results, *order), inputs[0] if along and tiling.ragged else None
@@ -185,16 +187,15 @@ class Planner(Steps):
             kind = program.next_reduction(totals)
             self.reduce(program_of("combine", kind, reductions=(kind,)), results, targets)
 
-    def _reduction_tiling(self, inputs: Operands, along: bool) -> tuple[Tiling, int]:
+    def _reduction_tiling(self, inputs: Operands, along: bool, floats: int) -> tuple[Tiling, int]:
         """For a reduction along the rows, or else down the columns."""
         *batch, rows, columns = inputs[0].shape
         vector, ragged = pick_vector(inputs[0], _streams(inputs), along)
         if along:
             tiling, parts = rules.for_row_reduction(self.gpu, math.prod(batch) * rows, columns // vector, vector)
         else:
-            tiling, parts = rules.for_column_reduction(
-                self.gpu, math.prod(batch), rows, ceil_div(columns, vector), vector
-            )
+            length, light = ceil_div(columns, vector), len(views_in(inputs)) == floats == 1
+            tiling, parts = rules.for_column_reduction(self.gpu, math.prod(batch), rows, length, vector, light)
         return replace(tiling, ragged=ragged), parts
 
     def rows(self, program: Program, inputs: Operands, outputs: Operands, dims: Collection[int]) -> None:
@@ -227,9 +228,9 @@ class Planner(Steps):
                 return False
         vector, ragged = pick_vector(leader, _streams(operands))
         registers = max(program.held, ceil_div(sum(view.dtype.itemsize for view in _streams(operands[:-outputs])), 4))
-        tiling = rules.for_resident(self.gpu, rows, _length(leader, vector), vector, min(registers, 2))
+        tiling = rules.for_resident(self.gpu, rows, _length(leader, vector), vector, min(registers, 2), ragged)
         if tiling is not None:
-            self._launch_rows(program, replace(tiling, ragged=ragged), operands, outputs, 0)
+            self._launch_rows(program, tiling, operands, outputs, 0)
         return tiling is not None
 
     def fill(self, target: View, value: float) -> None:

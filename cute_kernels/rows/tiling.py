@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from cute_kernels.rows.spec import Tiling
 from cute_kernels.runtime.hardware import Gpu
-from cute_kernels.runtime.views import ceil_div
+from cute_kernels.runtime.views import ceil_div, round_up
 
 _MOST_CLUSTER = 8
 _MOST_ROW_THREADS = 256  # larger blocks leave a multiprocessor too few to hide each other's barriers
 _DATA_REGISTERS = 64  # that a thread may fill with its part of a row
 _CHUNK_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
-_SHORT_COLUMN = 64  # rounds of chunks, up to which one block takes whole columns
-_AHEAD_BYTES = 0
+_SHORT_COLUMN = 132  # rounds of chunks, up to which one block takes whole columns
+_AHEAD_CHUNKS = 1 << 18  # of all inputs, that wait in L2 for their blocks; of twice as many, some are evicted unread
 _LARGE = 1 << 21  # chunks, from which blocks that end soon keep the accesses to DRAM closer together
 
 
@@ -46,23 +46,31 @@ def for_map(length: int, vector: int, item_bytes: int) -> Tiling:
     return Tiling(vector, threads, chunks, _block(threads, chunks, 128 * wanted))
 
 
-def for_resident(gpu: Gpu, rows: int, length: int, vector: int, registers: int) -> Tiling | None:
-    """A row stays in registers, `registers` for each element. None if it does not fit."""
-    most = min(_DATA_REGISTERS // (vector * registers), _CHUNK_COUNTS[-1])
-    chunks = 8 if vector == 1 else 2 if rows * length >= _LARGE else 4
+def _resident_teams(gpu: Gpu, rows: int, length: int, chunks: int, ragged: bool) -> list[tuple[int, int]]:
+    """A block's threads along a row and a cluster's blocks, from the best on."""
     clusters = [n for n in (1, 2, 4, _MOST_CLUSTER) if n == 1 or gpu.sm >= 90]
     if rows * clusters[-1] <= gpu.processors and length > 2048:
         clusters = clusters[-1:]  # few rows: spread each over many multiprocessors
-    teams = [(_row_threads(ceil_div(length, n), min(chunks, most)), n) for n in clusters]
-    for threads, cluster in [*teams, (2 * _MOST_ROW_THREADS, clusters[-1])]:
+    teams = [(_row_threads(ceil_div(length, n), chunks), n) for n in clusters]
+    if ragged:  # these need more registers, which small blocks waste fewer of
+        teams[1:1] = [(min(threads, 128), n) for threads, n in teams[1:]]
+    return [*teams, (2 * _MOST_ROW_THREADS, clusters[-1])]
+
+
+def for_resident(gpu: Gpu, rows: int, length: int, vector: int, registers: int, ragged: bool) -> Tiling | None:
+    """A row stays in registers, `registers` for each element. None if it does not fit."""
+    most, large = min(_DATA_REGISTERS // (vector * registers), _CHUNK_COUNTS[-1]), rows * length >= _LARGE
+    chunks = 8 if vector == 1 else 2 if large else 4
+    for threads, cluster in _resident_teams(gpu, rows, length, min(chunks, most), ragged):
         if threads * cluster * most >= length:
             tiling = _covering(length, vector, threads, cluster)
             crowded = tiling.chunks * vector * registers > _DATA_REGISTERS // 2
-            # Two blocks of 16-bit rows have too few bytes in flight.
-            squeezed = crowded and threads == _MOST_ROW_THREADS and vector == 8
-            streams = gpu.sm == 90 and rows * length >= _LARGE and threads >= 128 and _AHEAD_BYTES
-            ahead = power_of_two(_AHEAD_BYTES // (16 * length)) if streams else 0
-            return replace(tiling, crowded=crowded, blocks=3 * squeezed, ahead=ahead)
+            # With fewer threads, 16-bit rows have too few bytes in flight. A full ragged one would spill.
+            fits = cluster > 1 and tiling.chunks < most if ragged else threads == _MOST_ROW_THREADS
+            blocks = 768 // threads if crowded and fits and vector == 8 and threads <= _MOST_ROW_THREADS else 0
+            ahead = power_of_two(_AHEAD_CHUNKS // (registers * length) + 1) // 2
+            ahead *= gpu.sm >= 90 and large and threads >= 128
+            return replace(tiling, ragged=ragged, crowded=crowded, blocks=blocks, ahead=ahead, early=ahead > 0)
     return None
 
 
@@ -85,25 +93,33 @@ def for_row_reduction(gpu: Gpu, rows: int, length: int, vector: int) -> tuple[Ti
     return tiling, max(blocks, 1)
 
 
-def for_column_reduction(gpu: Gpu, batches: int, rows: int, length: int, vector: int) -> tuple[Tiling, int]:
-    """Also gives the parts that the rows are split into."""
+def _fills(blocks: int, slots: int) -> bool:
+    return blocks >= 0.9 * round_up(blocks, slots)
+
+
+def for_column_reduction(
+    gpu: Gpu, batches: int, rows: int, length: int, vector: int, light: bool
+) -> tuple[Tiling, int]:
+    """Also gives the parts that the rows are split into. `light`: one input, and one float for each total."""
     chunks = power_of_two(rows, most=8 if vector == 1 else 4)
     if batches * length >= gpu.processors * 512 or rows <= max(4, vector):
         return Tiling(vector, 128, chunks, 128), 1
-    if rows <= _SHORT_COLUMN * chunks:
-        threads = power_of_two(min(length, max(batches * length // gpu.processors, 4)), most=32)
-        lines = power_of_two(ceil_div(rows, chunks), max(vector, 32 // threads), 256 // threads)
-        return Tiling(vector, threads, chunks, threads * lines), 1
-    # A cluster saves a small input its second launch, but its blocks do not spread evenly over the GPU.
     large = batches * rows * length >= _LARGE
-    block, cluster = (512, 1) if large else (256, _MOST_CLUSTER if gpu.sm >= 90 else 1)
-    resident = 1024 // block
-    blocks = resident * gpu.processors
-    threads = power_of_two(min(length, 32 if large else max(batches * length * cluster // blocks, 8)), most=32)
-    strips, bands = batches * ceil_div(length, threads), ceil_div(rows, block // threads * chunks)
-    cluster = power_of_two(min(blocks // strips, bands), most=cluster)
-    parts = min(blocks // (strips * cluster), bands // (2 * cluster), _SHORT_COLUMN * chunks)
-    return Tiling(vector, threads, chunks, block, cluster, blocks=resident), max(1, parts * (bands > 8 * cluster))
+    narrow = power_of_two(min(length, max(batches * length // gpu.processors, 4)), most=32)
+    if rows <= _SHORT_COLUMN * chunks:
+        lines = power_of_two(ceil_div(rows, chunks), max(vector, 32 // narrow), 256 // narrow)
+        return Tiling(vector, narrow, chunks, narrow * lines), 1
+    # Strips that fill the GPU by themselves save the second launch.
+    if light and rows * narrow <= 2 * 8 * 512 and _fills(batches * ceil_div(length, narrow), gpu.processors):
+        return Tiling(vector, narrow, 8, 512, blocks=1), 1
+    early = large and gpu.sm >= 90
+    for threads in (32, 16, 8):
+        if threads <= length and _fills(batches * ceil_div(length, threads), 2 * gpu.processors):
+            return Tiling(vector, threads, chunks, 512, blocks=2 * light, early=early), 1
+    threads = power_of_two(length, most=16)
+    strips, bands = batches * ceil_div(length, threads), ceil_div(rows, 256 // threads * chunks)
+    parts = max(1, min(4 * gpu.processors // strips, bands, _SHORT_COLUMN * chunks))
+    return Tiling(vector, threads, chunks, 256, blocks=4 * light, early=early), parts
 
 
 def for_rope(total: int, heads: int, vector: int) -> tuple[int, int]:
@@ -111,10 +127,11 @@ def for_rope(total: int, heads: int, vector: int) -> tuple[int, int]:
     return min(power_of_two(heads), 1 if total < _LARGE // 4 else 2 if vector > 2 else 8), 128
 
 
-def for_transposition(rows: int, columns: int, vector: int, across: int, item_bytes: int) -> Tiling:
+def for_transposition(rows: int, columns: int, vector: int, across: int, item_bytes: int, inputs: int) -> Tiling:
     """A tile whose rows and columns each fill a cache line or more."""
-    elements = min(16384 if item_bytes == 1 else 2048 if item_bytes == 8 else 4096, 4096 * vector)
-    height = power_of_two(rows, across, 128 if item_bytes == 1 else 64)
+    tall = item_bytes == 1 or (item_bytes == 2 and inputs == 1 and rows * columns >= _LARGE * 8)
+    elements = min(16384 if tall else 2048 if item_bytes == 8 else 4096, 4096 * vector)
+    height = power_of_two(rows, across, 128 if tall else 64)
     threads = power_of_two(ceil_div(columns, vector), most=min(elements // height // vector, 256))
     chunks = max(1, threads * height // 256)
     return Tiling(vector, threads, chunks, threads * height // chunks, across=across)

@@ -23,6 +23,8 @@ ROWS = [
     ((20, 50257), BF16),
     ((2, 131072), FP16),
     ((3, 300001), BF16),
+    ((4100, 4096), BF16),  # large enough to prefetch
+    ((340, 50257), BF16),
 ]
 
 # The same values as `x`, a matrix, in another layout.

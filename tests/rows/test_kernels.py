@@ -61,11 +61,11 @@ def test_every_tiling_can_be_launched_and_covers_its_row(arch):
     for _ in range(2000):
         rows, length, batches = (round(2 ** draw.uniform(0, bits)) for bits in (20, 17, 6))
         vector = draw.choice([1, 2, 4, 8])
-        resident = tiling.for_resident(gpu, rows, length, vector, draw.choice([1, 2]))
+        resident = tiling.for_resident(gpu, rows, length, vector, draw.choice([1, 2]), draw.random() < 0.5)
         assert resident is None or resident.span * resident.cluster >= length
         along, along_parts = tiling.for_row_reduction(gpu, rows, length, vector)
         assert along.span & (along.span - 1) == 0 and 1 <= along_parts < max(length, 2)
-        down, down_parts = tiling.for_column_reduction(gpu, batches, rows, length, vector)
+        down, down_parts = tiling.for_column_reduction(gpu, batches, rows, length, vector, draw.random() < 0.5)
         assert down.lines == 1 or (
             down.threads <= 32 and down.lines >= vector and 8 * down.block // 32 * vector * down.threads <= 48 << 10
         )

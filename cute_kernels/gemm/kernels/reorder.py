@@ -44,7 +44,7 @@ def _kernel(
     block, rows, columns = cute.arch.block_idx()[0], mSource.shape[0], mOrder.shape[0]
     top, thread, threads = block // pieces * max(lines, 1), cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
     first, step = ((thread >> 5) * pieces + block % pieces) * 32 + (thread & 31), pieces * threads * _VECTOR
-    if cutlass.const_expr(dependent_launch == 1):
+    if cutlass.const_expr(dependent_launch):
         cute.arch.griddepcontrol_launch_dependents()
     upcoming = cute.make_rmem_tensor(_VECTOR, Int32)
     _keep(upcoming, _origins(mOrder, first * _VECTOR))
@@ -52,8 +52,6 @@ def _kernel(
         ptx.prefetch((mOrder.iterator + column).toint())
     if cutlass.const_expr(dependent_launch):
         cute.arch.griddepcontrol_wait()
-    if cutlass.const_expr(dependent_launch == 2):
-        cute.arch.griddepcontrol_launch_dependents()
     sources = [mSource[cutlass.min(top + i, rows - 1), None].iterator.toint() for i in range(max(lines, 1))]
     if cutlass.const_expr(lines):  # whole rows wait in shared memory, where scattered reads are cheap
         base, length = Int32(cute.arch.get_dyn_smem(Uint8, 16).toint()), mSource.shape[1] * _ITEM_BYTES
@@ -95,6 +93,6 @@ def reorder(
         block=(_THREADS if lines else _THREADS // 4, 1, 1),
         smem=shared_bytes,
         preferred_smem_carveout=100,
-        use_pdl=bool(dependent_launch),
+        use_pdl=dependent_launch,
         stream=stream,
     )

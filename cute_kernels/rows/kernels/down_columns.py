@@ -6,16 +6,17 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
+from cute_kernels.device import ptx
 from cute_kernels.device.dependent import follow_previous_kernel
 from cute_kernels.device.handle import Handle
-from cute_kernels.device.reductions import Board, Team, lane_reduce, warp_reduce
+from cute_kernels.device.reductions import Board, lane_reduce, warp_reduce
 from cute_kernels.rows.kernels.along_rows import Totals
-from cute_kernels.rows.kernels.operands import Chunk, coordinate, index_type, pieces, shape_of
+from cute_kernels.rows.kernels.operands import Chunk, column_addresses, coordinate, index_type, pieces, shape_of
 from cute_kernels.rows.spec import RowSpec
 
 
 def strip_grid(spec: RowSpec, source: cute.Tensor, parts: Int32) -> tuple[Any, ...]:
-    """Of clusters. Where a block has one line of threads, a strip is one chunk wide and this is a grid of threads."""
+    """Of blocks. Where a block has one line of threads, a strip is one chunk wide and this is a grid of threads."""
     *batch, _, columns = shape_of(source)
     return (
         *batch,
@@ -29,8 +30,7 @@ class Strip(Handle):
         self.tiling, self.index = spec.tiling, index_type(spec.wide)
         self.rows, self.columns = (self.index(extent) for extent in shape_of(source)[-2:])
         self.line, self.thread = coordinate(Int32(cute.arch.thread_idx()[0]), (None, spec.tiling.threads))
-        block, self.rank = coordinate(self.index(cute.arch.block_idx()[0]), (None, spec.tiling.cluster))
-        grid = strip_grid(spec, source, parts)
+        block, grid = self.index(cute.arch.block_idx()[0]), strip_grid(spec, source, parts)
         if spec.tiling.lines > 1:
             *self.batch, self.part, strip = coordinate(block, grid)
             chunk = strip * spec.tiling.threads + self.thread
@@ -49,6 +49,10 @@ class Strip(Handle):
             Chunk((*self.batch, r), v, self.column, 0, self.tiling.vector, v) for r, v in zip(rows, valid, strict=True)
         ]
 
+    def prefetch(self, spec: RowSpec, source: cute.Tensor) -> None:
+        for chunk in self.chunks(Int32(self.part)):
+            ptx.prefetch_to_l2(column_addresses(source, spec.accesses[0], chunk)(0), None, chunk.valid)
+
     def store(self, totals: Totals) -> None:
         vector, threads, row = self.tiling.vector, self.tiling.threads, (*self.batch, self.part)
         column, valid = self.column, self.valid
@@ -65,18 +69,17 @@ class Strip(Handle):
         cute.arch.sync_threads()
         slot = (self.line & vector - 1) * threads + self.thread  # each of the first lines finishes a lane
         total = lane_reduce([board.read(slot + i * vector * threads) for i in range(warps)], totals.merge)
-        team = Team(1, self.tiling.block, self.tiling.cluster)
-        total, valid = team.reduce(total, totals.merge), valid & (self.line < vector) & (self.rank == 0)
-        totals.store(Chunk(row, valid, column + self.line, 0, 1, valid), [total])
-        return team.finish()
+        valid &= self.line < vector
+        return totals.store(Chunk(row, valid, column + self.line, 0, 1, valid), [total])
 
 
 @cute.kernel
 def reduce_columns_kernel(spec: cutlass.Constexpr, parts: Int32, operands: Any) -> None:
-    """The outputs have a row for each part, and the blocks of a cluster share a part."""
+    """The outputs have a row for each part."""
     strip, totals = Strip(spec, operands[0], parts), Totals(spec, operands, spec.tiling.vector)
+    if cutlass.const_expr(spec.tiling.early):
+        strip.prefetch(spec, operands[0])
     follow_previous_kernel(spec.dependent_launch)
-    first, step = Int32(strip.part * spec.tiling.cluster + strip.rank), parts * spec.tiling.cluster
-    for band in cutlass.range(first, strip.bands, step, unroll=1):
+    for band in cutlass.range(Int32(strip.part), strip.bands, parts, unroll=1):
         totals.add(strip.chunks(band))
     strip.store(totals)

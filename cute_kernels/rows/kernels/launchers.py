@@ -50,7 +50,7 @@ def reduce_columns(spec: RowSpec, parts: Int32, *operands: Any, stream: cuda.CUs
     blocks = product(Int64, strip_grid(spec, operands[0], parts))
     if spec.tiling.lines == 1:
         blocks = (blocks + (spec.tiling.block - 1)) // spec.tiling.block
-    _launch(reduce_columns_kernel(spec, parts, operands), spec, blocks * spec.tiling.cluster, stream)
+    _launch(reduce_columns_kernel(spec, parts, operands), spec, blocks, stream)
 
 
 def tiles(spec: RowSpec, parts: Int32, *operands: Any, stream: cuda.CUstream) -> None:
