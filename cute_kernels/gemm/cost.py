@@ -103,6 +103,8 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
         "shallow": stages * tensor * (spec.stages < 4) / resident,
         "tma store": outputs * (load if spec.teams == 1 else 1) * (spec.store_rounds > 0),
         "activation": outputs * (load if spec.teams == 1 else 2) * problem.activation,
+        "two teams": stages * tensor * (spec.teams > 1),
+        "feed energy": stages * busy * (spec.stage_bytes - saved) / 64,
         "last store": outputs * (spec.teams > 1),
         "store rounds": load * max(0, spec.store_rounds - 1) * (spec.teams == 1),
         "pair": float(cluster > 1),
