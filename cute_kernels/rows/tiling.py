@@ -70,7 +70,7 @@ def for_resident(gpu: Gpu, rows: int, length: int, vector: int, registers: int, 
             blocks = 768 // threads if crowded and fits and vector == 8 and threads <= _MOST_ROW_THREADS else 0
             ahead = power_of_two(_AHEAD_CHUNKS // (registers * length) + 1) // 2
             ahead *= gpu.sm >= 90 and large and threads >= 128
-            return replace(tiling, ragged=ragged, crowded=crowded, blocks=blocks, ahead=ahead, early=ahead > 0)
+            return replace(tiling, ragged=ragged, crowded=crowded, blocks=blocks, ahead=ahead)
     return None
 
 
@@ -104,7 +104,6 @@ def for_column_reduction(
     chunks = power_of_two(rows, most=8 if vector == 1 else 4)
     if batches * length >= gpu.processors * 512 or rows <= max(4, vector):
         return Tiling(vector, 128, chunks, 128), 1
-    large = batches * rows * length >= _LARGE
     narrow = power_of_two(min(length, max(batches * length // gpu.processors, 4)), most=32)
     if rows <= _SHORT_COLUMN * chunks:
         lines = power_of_two(ceil_div(rows, chunks), max(vector, 32 // narrow), 256 // narrow)
@@ -112,14 +111,13 @@ def for_column_reduction(
     # Strips that fill the GPU by themselves save the second launch.
     if light and rows * narrow <= 2 * 8 * 512 and _fills(batches * ceil_div(length, narrow), gpu.processors):
         return Tiling(vector, narrow, 8, 512, blocks=1), 1
-    early = large and gpu.sm >= 90
     for threads in (32, 16, 8):
         if threads <= length and _fills(batches * ceil_div(length, threads), 2 * gpu.processors):
-            return Tiling(vector, threads, chunks, 512, blocks=2 * light, early=early), 1
+            return Tiling(vector, threads, chunks, 512, blocks=2 * light), 1
     threads = power_of_two(length, most=16)
     strips, bands = batches * ceil_div(length, threads), ceil_div(rows, 256 // threads * chunks)
     parts = max(1, min(4 * gpu.processors // strips, bands, _SHORT_COLUMN * chunks))
-    return Tiling(vector, threads, chunks, 256, blocks=4 * light, early=early), parts
+    return Tiling(vector, threads, chunks, 256, blocks=4 * light), parts
 
 
 def for_rope(total: int, heads: int, vector: int) -> tuple[int, int]:

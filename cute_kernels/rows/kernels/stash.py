@@ -29,6 +29,8 @@ def _line_bytes(spec: RowSpec, operands: Sequence[Any]) -> int:
     late = spec.program.late
     if late is None or not spec.tiling.crowded or spec.accesses[late] not in (Access.VECTOR, Access.SHIFTED):
         return 0
+    if spec.accesses[late] is Access.SHIFTED and not spec.spares_a_chunk:  # its last vector may overhang
+        return 0
     size = spec.tiling.vector * item_bytes(operands[late])
     fits = size % 16 == 0 and size * spec.tiling.chunks * spec.tiling.block <= _MOST_BYTES
     return size * spec.tiling.span + 16 * (spec.accesses[late] is Access.SHIFTED) if fits else 0
@@ -53,7 +55,7 @@ def stash(spec: RowSpec, operands: Sequence[Any], chunks: Sequence[Chunk]) -> Ca
     left = pick(chunks[0].live, Int32(columns) * item_bytes(tensor) + shift, 0)  # bytes from the first aligned one
 
     def copy(offset: int, wanted: Any = True) -> None:
-        valid_bytes = cutlass.max(cutlass.min(left - offset, 16), 0)
+        valid_bytes = pick(left - offset >= 16, Int32(16), 0)  # a row's ends are read apart
         words.copy_to_shared(place + offset, (first & -16) + offset, valid_bytes, wanted)
 
     offsets = range(0, tiling.span * size, tiling.threads * size)
