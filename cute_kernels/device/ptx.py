@@ -83,11 +83,10 @@ def prefetch(address: Int64) -> None:
     asm("prefetch.global.L1 [$0];", [], address, ordered=True)
 
 
-def prefetch_to_l2(address: Int64, size: Int32 | None, wanted: Any) -> None:
-    """One line, or from sm_90 on `size` aligned bytes. L2 sees later writes, so this may run ahead of them."""
-    access = "prefetch.global.L2 [$0]" if size is None else "cp.async.bulk.prefetch.L2.global [$0], $2"
-    text = f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; @p {access}; }}"
-    asm(text, [], address, Int32(wanted), *([] if size is None else [size]), ordered=True)
+def prefetch_to_l2(address: Int64, size: Int32, wanted: Any) -> None:
+    """A multiple of 16 aligned bytes, from sm_90 on."""
+    text = "{ .reg .pred p; setp.ne.b32 p, $1, 0; @p cp.async.bulk.prefetch.L2.global [$0], $2; }"
+    asm(text, [], address, Int32(wanted), size, ordered=True)
 
 
 def load_matrices(address: Int32, transpose: bool) -> list[Int32]:

@@ -54,7 +54,8 @@ _WIDE_BLOCKS = [(64, 4, 1, 64), (64, 4, 2, 128), (128, 8, 1, 64), (128, 8, 1, 12
 def _dense_wgmma(problem: Problem) -> Iterator[Sketch]:
     k = LIMB_CHUNK if problem.full_fp32 else 128 // problem.item_bytes
     if problem.m <= 64 and not problem.full_fp32:
-        for rows, depth, blocks in itertools.product((64, 128), (k, 2 * k, 4 * k), (1, 2, 3)):
+        depths = (k, 2 * k) if problem.scaling else (k, 2 * k, 4 * k)
+        for rows, depth, blocks in itertools.product((64, 128), depths, (1, 2, 3)):
             yield GemmConfig("wgmma", (max(problem.m, 16), rows, depth), swap=True), blocks
     tiles = _DENSE_TILES + _PROMOTING_TILES * (problem.scaling is not None)
     for (rows, columns), swap, peers in itertools.product(tiles, (False, True), (1, 2)):

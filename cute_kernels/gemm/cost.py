@@ -36,6 +36,8 @@ def slots(gpu: Gpu, cluster: int, blocks: int) -> int:
 def family(spec: KernelSpec) -> str:
     if not spec.tma:
         return "simt" if spec.kernel == "simt" else "cp.async"
+    if spec.scaling is not None or spec.limbs:
+        return "8-bit or limbs wgmma"
     return f"packed {spec.kernel}" if spec.weights else "dense wgmma"
 
 

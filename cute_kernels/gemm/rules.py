@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from cute_kernels.gemm.candidates import LARGE_M, kind_of, unsplit_candidates
 from cute_kernels.gemm.config import MOST_PARTS, GemmConfig, Problem, make_spec, objection, tile_counts
-from cute_kernels.gemm.cost import cost
+from cute_kernels.gemm.cost import cost, family
+from cute_kernels.gemm.rates import RATES
 from cute_kernels.gemm.spec import KernelSpec, most_cluster_parts
 from cute_kernels.gemm.tails import share_tails
 from cute_kernels.runtime.views import round_up
@@ -53,7 +54,8 @@ def _splits(config: GemmConfig, spec: KernelSpec, problem: Problem) -> Iterator[
     if not spec.store_rounds:
         yield from ((parts, False) for parts in range(2, min(rooms[1], in_cluster) + 1))
         yield from ((parts, False) for parts in set(rooms) if parts > in_cluster)
-    if share_tails(spec, units, k_tiles, problem.gpu.processors):
+    priced = "tail sums" in RATES[family(spec)]  # or stream-K would seem to be free
+    if priced and share_tails(spec, units, k_tiles, problem.gpu.processors):
         yield 1, True
 
 

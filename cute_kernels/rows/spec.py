@@ -62,7 +62,6 @@ class Tiling:
     crowded: bool = False  # a row fills the registers, so a late input waits in shared memory
     blocks: int = 0  # that must fit on a multiprocessor together, if the compiler needs telling
     ahead: int = 0  # a block brings its tile of the row this far on into L2
-    early: bool = False  # and its own first tile, while the previous kernel still runs
     across: int = 1  # elements in a chunk of an input that is transposed on its way
 
     @property
@@ -88,7 +87,7 @@ class RowSpec:
     unsigned: tuple[int, ...] = ()  # operands of uint8, which the DSL hands to a kernel as int8
     wide: bool = False  # rows or columns are counted in 64 bits
     padded: bool = False  # inputs may be smaller than the output, and read as zero beyond their ends
-    prefetched: tuple[int, ...] = ()  # the inputs that `Tiling.ahead` and `early` apply to
+    prefetched: tuple[int, ...] = ()  # the inputs that `Tiling.ahead` applies to
     transposed: tuple[int, ...] = ()  # inputs that come with their last two modes swapped
 
     def __str__(self) -> str:

@@ -60,9 +60,9 @@ class Row(Handle):
             chunks.append(Chunk(self.coord, self.live, column, 0, 1, self.live & (tile == 0) & (column < self.columns)))
         return chunks
 
-    def prefetch(self, source: cute.Tensor, ahead: int) -> None:
+    def prefetch(self, source: cute.Tensor) -> None:
         """This block's tile of a later row of a matrix, without its odd ends."""
-        later, length = (self.coord[0] + ahead,), self.tiling.span * self.tiling.vector
+        later, length = (self.coord[0] + self.tiling.ahead,), self.tiling.span * self.tiling.vector
         first = self.index(self.part) * length
         address = (row_address(source, later) + Int64(first) * item_bytes(source) + 15) & -16
         size = Int32(cutlass.min(self.columns - first - self.tiling.vector, length)) * item_bytes(source) & -16
@@ -81,11 +81,9 @@ def rows_kernel(spec: cutlass.Constexpr, parts: Int32, operands: Any) -> None:
     resident = spec.program.reductions and not spec.totals
     row = Row(spec, operands[spec.inputs], spec.tiling.cluster if resident else parts)
     chunks, team = row.chunks(row.part), row.team()
-    for index in spec.prefetched if spec.tiling.early else ():
-        row.prefetch(operands[index], 0)
     follow_previous_kernel(spec.dependent_launch)
     for index in spec.prefetched:
-        row.prefetch(operands[index], spec.tiling.ahead)
+        row.prefetch(operands[index])
     elements = lockstep.arguments(spec, operands, chunks, lockstep.fetch(spec, operands, chunks, bool(row.margin)))
     lockstep.run(spec, elements, chunks, operands, functools.partial(_exchange, team))
     team.finish()

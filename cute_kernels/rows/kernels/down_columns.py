@@ -6,12 +6,11 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from cute_kernels.device import ptx
 from cute_kernels.device.dependent import follow_previous_kernel
 from cute_kernels.device.handle import Handle
 from cute_kernels.device.reductions import Board, lane_reduce, warp_reduce
 from cute_kernels.rows.kernels.along_rows import Totals
-from cute_kernels.rows.kernels.operands import Chunk, column_addresses, coordinate, index_type, pieces, shape_of
+from cute_kernels.rows.kernels.operands import Chunk, coordinate, index_type, pieces, shape_of
 from cute_kernels.rows.spec import RowSpec
 
 
@@ -49,10 +48,6 @@ class Strip(Handle):
             Chunk((*self.batch, r), v, self.column, 0, self.tiling.vector, v) for r, v in zip(rows, valid, strict=True)
         ]
 
-    def prefetch(self, spec: RowSpec, source: cute.Tensor) -> None:
-        for chunk in self.chunks(Int32(self.part)):
-            ptx.prefetch_to_l2(column_addresses(source, spec.accesses[0], chunk)(0), None, chunk.valid)
-
     def store(self, totals: Totals) -> None:
         vector, threads, row = self.tiling.vector, self.tiling.threads, (*self.batch, self.part)
         column, valid = self.column, self.valid
@@ -77,8 +72,6 @@ class Strip(Handle):
 def reduce_columns_kernel(spec: cutlass.Constexpr, parts: Int32, operands: Any) -> None:
     """The outputs have a row for each part."""
     strip, totals = Strip(spec, operands[0], parts), Totals(spec, operands, spec.tiling.vector)
-    if cutlass.const_expr(spec.tiling.early):
-        strip.prefetch(spec, operands[0])
     follow_previous_kernel(spec.dependent_launch)
     for band in cutlass.range(Int32(strip.part), strip.bands, parts, unroll=1):
         totals.add(strip.chunks(band))
