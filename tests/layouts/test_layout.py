@@ -95,12 +95,13 @@ def test_a_swizzle_changes_units():
         assert all(on_elements(i) * bits == 8 * on_bytes(i * bits // 8) for i in range(0, 4096, 2))
 
 
-def test_the_core_loads_quickly_and_needs_the_standard_library_only():
+def test_the_core_loads_quickly_and_needs_the_standard_library_only(tmp_path):
     code = (
         "import sys, time; start = time.process_time(); import layouts as L; took = time.process_time() - start;"
         "import layouts.cli; L.draw(L.find_swizzle(L.Layout((64, 8)), 'ldmatrix.x4', element_bits=16).layout).svg();"
         "print(took)"
     )
-    command = [sys.executable, "-S", "-c", code]  # -S hides every installed package
+    # -S hides every installed package. With -E the first run keeps its bytecode, as an installation does.
+    command = [sys.executable, "-S", "-E", "-X", f"pycache_prefix={tmp_path}", "-c", code]
     runs = [subprocess.check_output(command, cwd=Path(L.__file__).parents[1]) for _ in range(3)]
     assert min(map(float, runs)) < 0.05
