@@ -31,5 +31,7 @@ def choose(problem: Problem, wish: GemmConfig | None = None) -> GemmConfig:
     parts = min(config.split_k or 1, max(1, tile_counts(config, problem)[1]))
     config = replace(config, split_k=parts)
     config = config if problem.tma_store else replace(config, persistent=False, teams=1)
-    tails = share_tails(make_spec(config, problem), *tile_counts(config, problem), problem.gpu.processors)
-    return replace(config, stream_k=bool(config.stream_k and tails))
+    if config.stream_k:
+        tails = share_tails(make_spec(config, problem), *tile_counts(config, problem), problem.gpu.processors)
+        config = replace(config, stream_k=tails is not None)
+    return config

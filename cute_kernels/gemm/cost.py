@@ -58,8 +58,7 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
     stages, busy = longest * 1e-3, total * steps / (longest * problem.gpu.processors)
 
     # In cycles of one stage. Narrow wgmmas wait for shared memory.
-    instructions = rows * k * spec.item_bytes / 2048 * (1 + spec.limbs)
-    width = spec.padded_columns
+    instructions, width = spec.stage_instructions, spec.padded_columns
     tensor = instructions * (width / 2 if spec.weights or spec.kernel != "wgmma" else max(width / 2, 16 + width / 4))
     decode = instructions * 16
     weight_bytes = problem.weights.bits / 8 if problem.weights else problem.item_bytes

@@ -118,6 +118,11 @@ class KernelSpec:
         return 4 * 32 * self.team_warps * self.accumulators
 
     @property
+    def stage_instructions(self) -> float:
+        """A stage's products, counted in wgmmas: 64 rows by 32 bytes of K."""
+        return self.tile[0] * self.tile[2] * self.item_bytes / 2048 * (1 + self.limbs)
+
+    @property
     def row_tiles(self) -> int:
         """Of 16 rows, in one warp."""
         return self.tile[0] // (16 * self.warps[0])

@@ -25,9 +25,8 @@ class Tails(NamedTuple):
 
 
 def _stage_cycles(spec: KernelSpec) -> float:
-    rows, columns, k = spec.tile
-    instructions = rows * k * spec.item_bytes / 2048 * (1 + spec.limbs)
-    return instructions * (columns / 2 + _DECODE if spec.weights else max(columns / 2, 16 + columns / 4))
+    columns = spec.tile[1]
+    return spec.stage_instructions * (columns / 2 + _DECODE if spec.weights else max(columns / 2, 16 + columns / 4))
 
 
 def share_tails(spec: KernelSpec, units: int, steps: int, slots: int) -> Tails | None:

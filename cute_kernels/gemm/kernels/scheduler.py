@@ -6,6 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Uint32
 
+from cute_kernels.device.functors import where
 from cute_kernels.device.handle import Handle
 from cute_kernels.gemm.spec import KernelSpec
 
@@ -15,10 +16,6 @@ _TURN_BARRIERS = 2  # and the next
 def _count(first: Int32, end: Int32, step: Int32) -> Int32:
     """The length of that range, where `first` is below `end + step`."""
     return Int32(Uint32(end - first + step - 1) // Uint32(step))
-
-
-def _pick(condition: Boolean, if_true: Any, if_false: Any) -> Int32:
-    return Int32(cutlass.select_(condition, Int32(if_true), Int32(if_false)))
 
 
 class Extent(NamedTuple):
@@ -86,7 +83,7 @@ class Scheduler(Handle):
             self.owns = self.first < self.owners
             self.stored = self.waves + Int32(self.owns)
             tails = _count(self.first - self.owners, self.owners, self.step - self.owners)
-            self.jobs = self.stored + _pick(self.owns, 0, tails)
+            self.jobs = self.stored + where(self.owns, 0, tails)
 
     def job(self, index: Int32) -> Job:
         """An owner's job number `jobs` is its own tail."""
@@ -94,9 +91,9 @@ class Scheduler(Handle):
         if not self.spec.stream_k:
             return Job(unit, self.tile(unit), self.k_begin, self.k_end)
         head, tail = self.owns & (index == self.waves), index >= self.stored
-        unit = _pick(tail, unit - _pick(self.owns, self.step, (index - self.waves + 1) * self.owners), unit)
+        unit = where(tail, unit - where(self.owns, self.step, (index - self.waves + 1) * self.owners), unit)
         cut = self.k_end - self.extent.tail
-        return Job(unit, self.tile(unit), _pick(tail, cut, self.k_begin), _pick(head, cut, self.k_end), head, tail)
+        return Job(unit, self.tile(unit), where(tail, cut, self.k_begin), where(head, cut, self.k_end), head, tail)
 
     def shared_index(self, job: Job) -> Int32:
         """Among the last wave's units."""
