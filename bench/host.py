@@ -27,5 +27,5 @@ def run(folder: Path) -> None:
         "F.linear": lambda: torch.nn.functional.linear(x, w),
     }
     Report("host", folder).table(
-        "Host time", [{"call": name, "us": timing.host_time(call)} for name, call in calls.items()]
+        "Host time", [{"call": name, "us": us} for name, us in timing.host_times(calls).items()]
     )

@@ -28,6 +28,7 @@ _WORKER_BYTES = 4 << 30  # of the GPU's memory
 _LARGE_BYTES = 64 << 20
 _PEER_NAMES = {"torch._inductor": "compiled apart", "liger_kernel": "Liger"}
 _PEERS = ("torch", "compiled", "compiled apart", "quack", "Liger")
+_YARDSTICK = "torch.add"  # shows how fast the host is
 _meeting: list[Any] = []  # a worker's barrier and lock
 
 
@@ -115,7 +116,8 @@ def _measure_all(jobs: list[tuple[str, Shape]]) -> list[Row]:
 
 def _host_times(names: Sequence[str]) -> list[Row]:
     calls = {name: functools.partial(CASES[name].ours, *CASES[name].make_inputs((16, 4096))) for name in names}
-    return [{"op": name, "us": timing.host_time(call, rounds=15)} for name, call in calls.items()]
+    calls[_YARDSTICK] = functools.partial(torch.add, *CASES["add"].make_inputs((16, 4096)))
+    return [{"op": name, "us": us} for name, us in timing.host_times(calls).items()]
 
 
 def _bars(rows: list[Row], host: list[Row]) -> list[Row]:
@@ -134,7 +136,7 @@ def _bars(rows: list[Row], host: list[Row]) -> list[Row]:
             "speed-up over the best peer, unless within 0.3 us", beyond_slack, lambda row: row["speed-up"], least=0.952
         ),
         *worst("speed-up over separate kernels", [row for row in rows if row["op"] == FUSED], apart, least=1.5),
-        bar("host time of a call (us), worst", max(row["us"] for row in host), most=12),
+        bar("host time of a call (us), worst", max(row["us"] for row in host if row["op"] != _YARDSTICK), most=12),
     ]
 
 
@@ -143,10 +145,10 @@ def run(folder: Path, only: Sequence[str] | None) -> None:
     if not names:
         raise SystemExit(f"bench: no op matches {' '.join(only or ())}; the ops are {'; '.join(CASES)}")
     report = Report("rows", folder)
-    rows = _measure_all([(name, shape) for name in names for shape in CASES[name].shapes])
-    report.table("Row and elementwise ops in bf16", rows)
     host = _host_times(names)
     report.table("Host time on 16 x 4096", host)
+    rows = _measure_all([(name, shape) for name in names for shape in CASES[name].shapes])
+    report.table("Row and elementwise ops in bf16", rows)
     report.table("Goals", _bars(rows, host))
     panels = {name: {"ours": {row["shape"]: row["speed-up"] for row in rows if row["op"] == name}} for name in names}
     report.plot("speed-up over the best peer", panels)

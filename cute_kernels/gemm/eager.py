@@ -13,7 +13,7 @@ from cute_kernels.quant.storage import Storage
 from cute_kernels.runtime import checks
 from cute_kernels.runtime.fingerprint import Watch
 from cute_kernels.runtime.hardware import find_gpu
-from cute_kernels.runtime.launch import allocator, run
+from cute_kernels.runtime.launch import allocate, current_device, run_here
 from cute_kernels.runtime.memo import Memo, remember
 
 plans: Memo[Plan] = Memo()
@@ -39,9 +39,11 @@ def execute(*fields: Any) -> torch.Tensor:
         checks.one_gpu(arguments.operands())
         found = plans.keep(outline, tensors, make_plan(arguments, find_gpu(a.device)))
     plan, addresses, device = found
+    if device != current_device():
+        with torch.cuda.device(device):
+            return execute(*fields)
     if packed:
         addresses += b.addresses
-    allocate = allocator(device)
     if out is None:
         out = allocate(plan.shape, plan.out.stride, plan.dtype)
         addresses[OUT] = out.data_ptr()
@@ -51,5 +53,5 @@ def execute(*fields: Any) -> torch.Tensor:
     if plan.scratch:
         scratch = [allocate((size,), (1,), torch.uint8) for size in plan.scratch]
         addresses += [buffer.data_ptr() for buffer in scratch]
-    run(op, plan.launches, addresses, device)
+    run_here(op, plan.launches, addresses, device)
     return out

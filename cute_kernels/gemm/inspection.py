@@ -139,7 +139,8 @@ def autotune(op: Callable[..., Any], *arguments: Any, **keywords: Any) -> GemmCo
         def call(config: GemmConfig, index: int) -> None:
             eager.execute(*found._replace(b=weights[index], out=out, config=config))  # type: ignore[arg-type]
 
-        times = timing.device_times({config: (functools.partial(call, config), len(weights)) for config in configs})
+        contenders = {config: (functools.partial(call, config), len(weights)) for config in configs}
+        times = timing.device_times(contenders, rested=True)
     best = min(times, key=times.__getitem__)
     tuned.keep(plan.problem, best)
     eager.plans.entries.clear()

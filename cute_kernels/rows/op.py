@@ -14,7 +14,7 @@ from cute_kernels.rows.planner import Planner
 from cute_kernels.runtime import checks
 from cute_kernels.runtime.dispatch import library, refuse_lost_gradients, torch_must_see
 from cute_kernels.runtime.hardware import Gpu, find_gpu
-from cute_kernels.runtime.launch import Launch, allocator, run
+from cute_kernels.runtime.launch import Launch, allocate, current_device, run_here
 from cute_kernels.runtime.memo import Memo
 from cute_kernels.runtime.signature import Number, Scalar
 from cute_kernels.runtime.views import View
@@ -158,7 +158,9 @@ class Op:
                 return self.dispatch(operands, options, out)
             found = plans.keep(outline, arguments, self._first_plan(operands, options, out))
         plan, values, device = found
-        allocate = allocator(device)
+        if device != current_device():
+            with torch.cuda.device(device):
+                return self.call(operands, options, out, seen)
         if out is None:
             results = []
             for view in plan.results:
@@ -178,7 +180,7 @@ class Op:
             values.append(0)
         for slot, offset in plan.offsets:
             values.append(values[slot] + offset)
-        run(self.name, plan.launches, values, device)
+        run_here(self.name, plan.launches, values, device)
         return results
 
     def through_torch(self, operands: tuple[Any, ...], options: tuple[Any, ...]) -> list[Tensor]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,11 +14,16 @@ from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-def
 
 from cute_kernels.runtime import cache
 from cute_kernels.runtime.fingerprint import fingerprint
+from cute_kernels.runtime.memo import picker
 from cute_kernels.runtime.signature import Constant, Parameter
 from cute_kernels.runtime.views import TensorType
 
 compiler_lock = threading.RLock()  # the DSL keeps its tracing state in globals
 _loaded: dict[str, Callable[..., None]] = {}
+
+# `torch.empty_strided` on the current device in half the host time, by the route that torch's own compiled code takes.
+allocate: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] = _empty_strided_cuda
+current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
 
 
 def label_of(function: Callable[..., None]) -> str:
@@ -88,25 +92,21 @@ class Launch:
 
     @functools.cached_property
     def pick(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
-        first, *others = self.slots
-        return operator.itemgetter(first, *others) if others else operator.itemgetter(slice(first, first + 1))
+        return picker(*self.slots)
 
 
-def allocator(device: int) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
-    """`torch.empty_strided` in half the host time, by the route that torch's own compiled code takes."""
-    if device == _C._cuda_getDevice():
-        return _empty_strided_cuda
-    return lambda shape, stride, dtype: torch.empty_strided(shape, stride, dtype=dtype, device=f"cuda:{device}")
-
-
-def run(op: str, launches: Iterable[Launch], values: Sequence[Any], device: int) -> None:
-    """Launches on `device`'s current stream. `values` holds what the launches' slots refer to."""
-    if device != _C._cuda_getDevice():
-        with torch.cuda.device(device):
-            return run(op, launches, values, device)
+def run_here(op: str, launches: Iterable[Launch], values: Sequence[Any], device: int) -> None:
+    """Launches on the stream of `device`, which is current. `values` holds what the launches' slots refer to."""
     stream = _C._cuda_getCurrentRawStream(device)
     for launch in launches:
         try:
             launch.entry(stream, *launch.pick(values))
         except Exception as error:
             raise RuntimeError(f"{op}: {launch.kernel} failed: {error}") from error
+
+
+def run(op: str, launches: Iterable[Launch], values: Sequence[Any], device: int) -> None:
+    if device == current_device():
+        return run_here(op, launches, values, device)
+    with torch.cuda.device(device):
+        return run_here(op, launches, values, device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -21,25 +22,33 @@ def remember(memo: dict[Any, Any], key: Hashable, value: Any) -> Any:
     return value
 
 
-class _Likeness(NamedTuple):
-    """Of one tensor among the arguments."""
+def picker(first: int, *others: int) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Gives a sequence even for one slot."""
+    return operator.itemgetter(first, *others) if others else operator.itemgetter(slice(first, first + 1))
 
-    slot: int
-    matches: Callable[[Tensor], bool]  # in shape, strides, dtype, device, layout and need of a gradient
-    phase: int  # bytes past an aligned address
 
-    @staticmethod
-    def of(slot: int, x: Tensor) -> _Likeness:
-        # As in torch's compiled code. Its stub lacks the tensors.
-        guard = TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[misc, arg-type]
-        return _Likeness(slot, guard.check, x.data_ptr() & 15)
+def _guard(*tensors: Tensor) -> Callable[..., bool]:
+    """Whether others match these in shape, strides, dtype, device, layout and need of a gradient."""
+    if len(set(map(id, tensors))) < len(tensors):  # one guard refuses a tensor that it is given twice
+        guards = [_guard(x) for x in tensors]
+        return lambda *others: all(map(operator.call, guards, others))
+    # As in torch's compiled code. Its stub lacks the tensors.
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[misc, arg-type]
+
+
+class _Entry(NamedTuple, Generic[Plan]):
+    pick: Callable[[Sequence[Any]], Sequence[Tensor]]  # from the arguments
+    matches: Callable[..., bool]
+    phases: list[tuple[int, int]]  # each tensor's slot, and its bytes past an aligned address
+    plan: Plan
+    device: int
 
 
 class Memo(Generic[Plan]):
     """An `outline` holds the options and which arguments are tensors. One shape in it keeps each list short."""
 
     def __init__(self) -> None:
-        self.entries: dict[Hashable, list[tuple[list[_Likeness], Plan, int]]] = {}
+        self.entries: dict[Hashable, list[_Entry[Plan]]] = {}
 
     def find(self, outline: Hashable, arguments: Sequence[Any]) -> tuple[Plan, list[Any], int] | None:
         """The plan, the arguments with addresses in place of tensors, and their device."""
@@ -47,20 +56,24 @@ class Memo(Generic[Plan]):
             entries = self.entries[outline]
         except (KeyError, TypeError):  # the checks will name an option that cannot be hashed
             return None
-        for likenesses, plan, device in entries:
-            values = [*arguments]
-            for slot, matches, phase in likenesses:
-                if not matches(x := values[slot]) or (address := x.data_ptr()) & 15 != phase:
-                    break
-                values[slot] = address
-            else:
-                return plan, values, device
+        for pick, matches, phases, plan, device in entries:
+            if matches(*pick(arguments)):
+                values = [*arguments]
+                for slot, phase in phases:
+                    values[slot] = address = values[slot].data_ptr()
+                    if address & 15 != phase:
+                        break
+                else:
+                    return plan, values, device
         return None
 
     def keep(self, outline: Hashable, arguments: Sequence[Any], plan: Plan) -> tuple[Plan, list[Any], int]:
         """Gives what `find` then will."""
-        likenesses = [_Likeness.of(slot, x) for slot, x in enumerate(arguments) if isinstance(x, Tensor)]
-        device = arguments[likenesses[0].slot].get_device()
-        older = self.entries.get(outline, [])[: _MOST_ALIKE - 1]
-        remember(self.entries, outline, [(likenesses, plan, device), *older])
+        tensors = {slot: x for slot, x in enumerate(arguments) if isinstance(x, Tensor)}
+        phases, device = (
+            [(slot, x.data_ptr() & 15) for slot, x in tensors.items()],
+            arguments[min(tensors)].get_device(),
+        )
+        entry = _Entry(picker(*tensors), _guard(*tensors.values()), phases, plan, device)
+        remember(self.entries, outline, [entry, *self.entries.get(outline, [])[: _MOST_ALIKE - 1]])
         return plan, [x.data_ptr() if isinstance(x, Tensor) else x for x in arguments], device

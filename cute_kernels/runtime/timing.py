@@ -47,8 +47,13 @@ def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
     return start.elapsed_time(end) * 1e3
 
 
-def device_times(contenders: Mapping[Name, tuple[Callable[[int], object], int]], rounds: int = 7) -> dict[Name, float]:
-    """Median microseconds of one call. A contender is `(call, n)`; `call(i)` runs on the i-th of n operand sets."""
+def device_times(
+    contenders: Mapping[Name, tuple[Callable[[int], object], int]], rounds: int = 7, rested: bool = False
+) -> dict[Name, float]:
+    """Median microseconds of one call. A contender is `(call, n)`; `call(i)` runs on the i-th of n operand sets.
+
+    If `rested`, the GPU idles half the time. A power limit that comes and goes would hide small differences.
+    """
     stream = torch.cuda.Stream()
     torch.cuda.synchronize()
     graphs = {}
@@ -61,7 +66,9 @@ def device_times(contenders: Mapping[Name, tuple[Callable[[int], object], int]],
     for _ in range(rounds):
         for name in order:
             graph, calls = graphs[name]
-            samples[name].append(_replay_us(graph) / calls)
+            samples[name].append((us := _replay_us(graph)) / calls)
+            if rested:
+                time.sleep(2e-6 * us)
         order.reverse()  # nobody always inherits the same rival's heat
     return {name: statistics.median(times) for name, times in samples.items()}
 
@@ -80,13 +87,16 @@ def isolated_times(
     return {name: time - spacer for name, time in times.items()}
 
 
-def host_time(call: Callable[[], object], calls: int = 200, rounds: int = 51) -> float:
-    """Median microseconds that the host spends in one eager call."""
-    samples = []
+def host_times(
+    contenders: Mapping[Name, Callable[[], object]], calls: int = 200, rounds: int = 101
+) -> dict[Name, float]:
+    """Median microseconds that the host spends in one eager call. Turns spread the samples over the whole run."""
+    samples: dict[Name, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        samples.append((time.perf_counter() - start) * 1e6 / calls)
-    return statistics.median(samples)
+        for name, call in contenders.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            samples[name].append((time.perf_counter() - start) * 1e6 / calls)
+    return {name: statistics.median(times) for name, times in samples.items()}
