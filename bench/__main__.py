@@ -28,7 +28,11 @@ def main() -> None:
     tiles.add_argument("--size", type=int, default=4096)
     commands.add_parser("banks", parents=[timed], help="the bank-conflict model beside ncu's counters")
     commands.add_parser("sanitize", help="every kernel family under compute-sanitizer's memcheck and racecheck")
-    commands.add_parser("fit", parents=[timed], help="time candidate configs, and fit the cost model's rates")
+    commands.add_parser("rules", parents=[timed], help="the default config beside the fastest, on unseen shapes")
+    rates = commands.add_parser("fit", parents=[timed], help="fit the cost model's rates")
+    kinds = ["bf16", "8-bit", "int4"]
+    rates.add_argument("--only", nargs="+", choices=kinds, default=kinds, help="these kinds of product")
+    rates.add_argument("--configs", type=int, default=40, help="to time for each product (default: 40)")
     commands.add_parser("host", parents=[timed], help="the host's time for one eager call")
     commands.add_parser("model", parents=[timed], help="a model of Llama 3 8B's shape in int4 beside bf16")
     quality = commands.add_parser("perplexity", help="a small trained model, dense and quantised, on the CPU")
@@ -54,7 +58,8 @@ def main() -> None:
         "swizzle": lambda: swizzle.run(options.out, options.size, options.swizzles),
         "banks": lambda: banks.run(options.out),
         "sanitize": sanitize.run,
-        "fit": lambda: fit.run(options.out),
+        "rules": lambda: importlib.import_module("bench.sweep").run(options.out),
+        "fit": lambda: fit.run(options.out, options.only, options.configs),
         "host": lambda: host.run(options.out),
         "model": lambda: importlib.import_module("bench.model").run(options.out),
         "perplexity": lambda: importlib.import_module("bench.perplexity").run(options.text),

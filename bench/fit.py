@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import collections
-import copy
 import functools
-import itertools
 import math
 import pprint
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-import cute_kernels as ck
-from bench.report import Report, precompile_calls
+from bench.report import Report
 from bench.shapes import DENSE, FITTED_DENSE, FITTED_LAYERS, LAYERS
+from bench.sweep import Product, sweep
 from cute_kernels.gemm import cost, rules
-from cute_kernels.gemm.config import GemmConfig, make_spec
-from cute_kernels.gemm.inspection import plan_of
+from cute_kernels.gemm.config import make_spec
 from cute_kernels.gemm.rates import RATES
-from cute_kernels.runtime import timing
 
 Trial = tuple[float, dict[str, float]]  # one config's microseconds and work
 _TOKENS = (*rules.PACKED_STEPS, 777, 1024, 4096)
-_CANDIDATES, _STEPS = 20, 700
+_STEPS = 700
 _LEAST_RATE = 0.002
 
 
@@ -61,48 +56,28 @@ def fit(products: Sequence[Sequence[Trial]], start: Mapping[str, float]) -> tupl
     return {name: float(f"{rate:.2g}") for name, rate, used in rates if used and rate >= _LEAST_RATE}, lost
 
 
-def _products(device: str) -> Iterator[tuple[torch.Tensor, Any, str | None]]:
-    def matrix(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, dtype=torch.bfloat16, device=device)
-
-    for m, n, k in DENSE["tuned"] + DENSE["also tuned"] + FITTED_DENSE:
-        for activation in (None, "sigmoid")[: 1 + (m > 512)]:
-            yield matrix(m, k), matrix(n, k) * k**-0.5, activation
-    for n, k in LAYERS["tuned"] + LAYERS["also tuned"] + FITTED_LAYERS:
-        weight = ck.quantize(matrix(n, k) * k**-0.5)
-        yield from ((matrix(m, k), weight, None) for m in _TOKENS)
-
-
-def _configs(x: torch.Tensor, weight: Any, activation: str | None) -> list[GemmConfig]:
-    problem = plan_of(ck.linear, x, weight, activation=activation).problem
-    assert problem is not None
-    return list(itertools.islice(rules.candidates(problem, rules.default_kernel(problem)), _CANDIDATES))
+def _products(kind: str) -> Iterator[Product]:
+    if kind == "int4":
+        for n, k in LAYERS["tuned"] + LAYERS["also tuned"] + FITTED_LAYERS:
+            yield from (Product(kind, m, n, k) for m in _TOKENS)
+        return
+    for index, (m, n, k) in enumerate(DENSE["tuned"] + DENSE["also tuned"] + FITTED_DENSE):
+        aligned = n % 16 == k % 16 == 0
+        if kind == "8-bit":
+            yield from [Product(("row", "block", "int8")[index % 3], m, n, k)] * aligned
+            continue
+        yield Product(kind, m, n, k)
+        yield from [Product(kind, m, n, k, activation="sigmoid")] * (m > 512 and index % 5 == 0)
+        yield from [Product(kind, m, n, k, transposed=True)] * (aligned and index % 5 == 2)
 
 
-def _trials(x: torch.Tensor, weight: Any, activation: str | None) -> Iterator[tuple[str, Trial]]:
-    weights = [copy.deepcopy(weight) for _ in range(timing.cold_copies(weight.nbytes))]
-    problem = plan_of(ck.linear, x, weight, activation=activation).problem
-    assert problem is not None
-
-    def call(config: GemmConfig, i: int) -> None:
-        ck.linear(x, weights[i], activation=activation, config=config)
-
-    contenders = {config: (functools.partial(call, config), len(weights)) for config in _configs(x, weight, activation)}
-    for config, time in timing.device_times(contenders, rounds=3).items():
-        spec = make_spec(config, problem)
-        yield cost.family(spec), (time, cost.work(spec, config.split_k or 1, problem))
-
-
-def run(folder: Path) -> None:
-    precompile_calls(
-        (ck.linear, (x, weight), {"activation": activation, "config": config})
-        for x, weight, activation in _products("meta")
-        for config in _configs(x, weight, activation)
-    )
+def run(folder: Path, kinds: Sequence[str], configs: int) -> None:
     families = collections.defaultdict(list)
-    for product in _products("cuda"):
-        names, trials = zip(*_trials(*product), strict=True)
-        families[names[0]].append(trials)
+    for product, times in sweep([product for kind in kinds for product in _products(kind)], configs):
+        problem = product.problem()
+        options = [(make_spec(config, problem), config.split_k or 1, problem) for config in times]
+        trials = [(time, cost.work(*option)) for time, option in zip(times.values(), options, strict=True)]
+        families[cost.family(options[0][0], problem)].append(trials)
     fitted = {family: fit(products, RATES[family]) for family, products in families.items()}
     rows = [{"family": name, "products": len(families[name]), "time lost": lost} for name, (_, lost) in fitted.items()]
     Report("fit", folder).table("The fitted choice beside the fastest config", rows)

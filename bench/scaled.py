@@ -20,7 +20,7 @@ GOALS = {"tensor": 0.97, "row": 0.97, "block": 0.97, "int8": 1.0}
 _SHAPES = {group: [shape for shape in shapes if shape[1] % 16 == shape[2] % 16 == 0] for group, shapes in DENSE.items()}
 
 
-def _operands(kind: str, m: int, n: int, k: int, device: str = "cuda") -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def scaled_operands(kind: str, m: int, n: int, k: int, device: str = "cuda") -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """With the block scales in the orders that torch asks for."""
     dtype = torch.int8 if kind == "int8" else torch.float8_e4m3fn
     a, b = (torch.randn(rows, k, device=device).mul_(40).clamp_(-127, 127).to(dtype) for rows in (m, n))
@@ -38,7 +38,7 @@ def _torch(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
 
 
 def _measure(group: str, kind: str, m: int, n: int, k: int) -> Row:
-    sets = [_operands(kind, m, n, k) for _ in range(timing.cold_copies((m + n) * k))]
+    sets = [scaled_operands(kind, m, n, k) for _ in range(timing.cold_copies((m + n) * k))]
     exact, slack = reference.product_with_slack(*reference.scaled_operands(*sets[0]), 2.0**-11 * (kind != "int8"))
     error = require_right(f"{kind} {m, n, k}", ck.scaled_mm(*sets[0], out=poisoned(m, n, torch.bfloat16)), exact, slack)
     ops, their_error = {"ours": ck.scaled_mm, "torch": _torch}, None
@@ -67,7 +67,7 @@ def _measure(group: str, kind: str, m: int, n: int, k: int) -> Row:
 def run(folder: Path) -> None:
     report = Report("scaled", folder)
     jobs = [(group, kind, *shape) for group, shapes in _SHAPES.items() for kind in GOALS for shape in shapes]
-    precompile_calls((ck.scaled_mm, _operands(*job[1:], device="meta"), {}) for job in jobs)
+    precompile_calls((ck.scaled_mm, scaled_operands(*job[1:], device="meta"), {}) for job in jobs)
     rows = [_measure(*job) for job in jobs]
     report.table("ck.scaled_mm beside torch", rows)
     ratios = {

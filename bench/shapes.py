@@ -1,5 +1,8 @@
 """What is measured. The config rules were fitted on every shape here but those of the `unseen` sets."""
 
+import math
+import random
+
 # (M, N, K)
 DENSE = {
     "tuned": [
@@ -26,8 +29,6 @@ DENSE = {
         (256, 256, 32768),
         (3001, 3003, 3005),
         (1024, 32001, 1024),
-    ],
-    "unseen": [
         (2304, 2304, 2304),
         (3328, 3328, 3328),
         (3, 7680, 5120),
@@ -38,6 +39,18 @@ DENSE = {
         (6144, 1152, 4352),
         (192, 384, 24576),
         (2501, 3507, 2999),
+    ],
+    "unseen": [
+        (1920, 1920, 1920),
+        (2816, 2816, 2816),
+        (5, 6144, 6144),
+        (40, 6656, 19968),
+        (96, 24576, 3072),
+        (352, 7168, 5120),
+        (1234, 5376, 14336),
+        (5632, 1280, 5120),
+        (160, 448, 20480),
+        (2203, 3305, 2801),
     ],
 }
 
@@ -61,7 +74,7 @@ LAYERS = {
         (4096, 13696),
     ],
 }
-TOKENS = (1, 3, 8, 12, 16, 24, 32, 48, 64, 100, 128, 256, 777, 1024, 4096)
+TOKENS = (1, 3, 8, 12, 16, 24, 32, 48, 64, 100, 128, 256, 320, 777, 1024, 4096)
 
 # The other shapes that the cost model is fitted on.
 # fmt: off
@@ -81,3 +94,28 @@ FITTED_LAYERS = [
     (5632, 14336), (43008, 2560), (1536, 8960), (18432, 7168),
 ]
 # fmt: on
+
+
+def _drawn(rng: random.Random, count: int, *spans: tuple[int, int, int]) -> list[tuple[int, int, int]]:
+    """Shapes whose M, N and K are each drawn on a log scale from (least, most, multiple)."""
+    shapes: list[tuple[int, int, int]] = []
+    while len(shapes) < count:
+        m, n, k = (step * max(1, round(least * (most / least) ** rng.random() / step)) for least, most, step in spans)
+        least_flops, most_flops = (3e9, 2.5e11) if spans[0][0] > 512 else (0, 1e11)
+        if least_flops < 2 * math.prod((m, n, k)) < most_flops and n * k < 1.3e8:
+            shapes.append((m, n, k))
+    return shapes
+
+
+_first, _second = random.Random(1), random.Random(2)
+_LARGE = (520, 8192, 16), (768, 16384, 128), (512, 16384, 128)
+FITTED_DENSE += [
+    *_drawn(_first, 52, *_LARGE),
+    *_drawn(_first, 26, (65, 512, 64), (2048, 28672, 128), (2048, 16384, 128)),
+    *_drawn(_first, 12, (8, 64, 16), (1536, 28672, 128), (1536, 16384, 128)),
+    *_drawn(_first, 10, (64, 768, 64), (128, 1024, 128), (4096, 65536, 128)),
+    *_drawn(_second, 45, (65, 512, 64), (1024, 28672, 128), (1024, 16384, 128)),
+    *_drawn(_second, 30, (8, 64, 16), (1024, 32768, 128), (1536, 16384, 128)),
+    *_drawn(_second, 25, (64, 1024, 64), (128, 1536, 128), (2048, 65536, 128)),
+    *_drawn(_second, 15, *_LARGE),
+]

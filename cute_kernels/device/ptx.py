@@ -89,15 +89,17 @@ def prefetch_to_l2(address: Int64, size: Int32, wanted: Any) -> None:
     asm(text, [], address, Int32(wanted), size, ordered=True)
 
 
-def load_matrices(address: Int32, transpose: bool) -> list[Int32]:
-    """`ldmatrix`: four matrices of eight 16-byte rows. Lane l gives the address of row l % 8 of matrix l // 8."""
-    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transpose}.shared.b16 {_registers(4)}, [$4];"
-    return asm(text, [Int32] * 4, address, ordered=True)
+def load_matrices(address: Int32, transpose: bool, count: int = 4) -> list[Int32]:
+    """`ldmatrix`: matrices of eight 16-byte rows. Lane l gives the address of row l % 8 of matrix l // 8."""
+    text = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transpose}.shared.b16 {_registers(count)}, [${count}];"
+    return asm(text, [Int32] * count, address, ordered=True)
 
 
 def store_matrices(address: Int32, words: Sequence[Int32], transpose: bool) -> None:
     """`stmatrix`, the inverse of `load_matrices`."""
-    text = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transpose}.shared.b16 [$0], {_registers(4, 1)};"
+    text = (
+        f"stmatrix.sync.aligned.m8n8.x{len(words)}{'.trans' * transpose}.shared.b16 [$0], {_registers(len(words), 1)};"
+    )
     asm(text, [], address, *words, ordered=True)
 
 

@@ -125,8 +125,11 @@ class SharedTile(Handle):
             row[1 - self.contiguous] += lane & 7
         return row[0], row[1]
 
-    def load_matrices(self, stage: Any, origin: Coord, offset: Coord, steps: tuple[Coord, Coord]) -> list[Int32]:
-        return ptx.load_matrices(self.address(stage, self._matrix_row(origin, steps), offset), self.contiguous == 0)
+    def load_matrices(
+        self, stage: Any, origin: Coord, offset: Coord, steps: tuple[Coord, Coord], count: int = 4
+    ) -> list[Int32]:
+        address = self.address(stage, self._matrix_row(origin, steps), offset)
+        return ptx.load_matrices(address, self.contiguous == 0, count)
 
     def store_matrices(self, origin: Coord, offset: Coord, steps: tuple[Coord, Coord], words: list[Int32]) -> None:
         ptx.store_matrices(self.address(0, self._matrix_row(origin, steps), offset), words, self.contiguous == 0)

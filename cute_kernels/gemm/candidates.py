@@ -15,10 +15,6 @@ from cute_kernels.runtime.views import ceil_div, round_up
 Sketch = tuple[GemmConfig, int]  # with the blocks that should share a multiprocessor
 LARGE_M = 1 << 20
 
-# A wgmma's (rows, columns). Widths come in small steps, so that some tile fills the last wave.
-_DENSE_TILES = [(128, columns) for columns in range(64, 257, 16)] + [(64, columns) for columns in (64, 96, 128, 192)]
-_DENSE_TILES += [(192, 96), (192, 192)]
-_PROMOTING_TILES = [(256, 128)]
 # (outputs, warps along them, warps along K, blocks on a multiprocessor), for up to 16 tokens.
 # Each warp takes 128 of K at a time. Small blocks leave room for the next kernel's early reads.
 _FEW_TOKEN_BLOCKS = [
@@ -51,46 +47,61 @@ _NARROW_BLOCKS = [
 _WIDE_BLOCKS = [(64, 4, 1, 64), (64, 4, 2, 128), (128, 8, 1, 64), (128, 8, 1, 128), (192, 12, 1, 128), (256, 8, 1, 128)]
 
 
+def _dense_tiles() -> list[tuple[int, int]]:
+    """A block's (rows, columns). Widths come in small steps, so that some tile fills the last wave."""
+    widths = {64: range(64, 193, 32), 128: range(64, 257, 8), 192: range(64, 209, 16), 256: range(112, 169, 8)}
+    return [(rows, columns) for rows in widths for columns in widths[rows]]
+
+
+def _clusters(tile: tuple[int, int, int], problem: Problem) -> Iterator[tuple[int, int]]:
+    """A pair shares its larger operand. Small tiles, which wait for L2, may share either."""
+    yield 1, 1
+    small = tile[0] * tile[1] <= 128 * 128
+    if problem.m > tile[0] and (small or tile[0] <= tile[1]):
+        yield 2, 1
+    if small or tile[0] > tile[1] or problem.m <= tile[0]:
+        yield 1, 2
+
+
 def _dense_wgmma(problem: Problem) -> Iterator[Sketch]:
     k = LIMB_CHUNK if problem.full_fp32 else 128 // problem.item_bytes
     if problem.m <= 64 and not problem.full_fp32:
         depths = (k, 2 * k) if problem.scaling else (k, 2 * k, 4 * k)
         for rows, depth, blocks in itertools.product((64, 128), depths, (1, 2, 3)):
             yield GemmConfig("wgmma", (max(problem.m, 16), rows, depth), swap=True), blocks
-    tiles = _DENSE_TILES + _PROMOTING_TILES * (problem.scaling is not None)
-    for (rows, columns), swap, peers in itertools.product(tiles, (False, True), (1, 2)):
+        if problem.m < 64:
+            return
+    for (rows, columns), swap in itertools.product(_dense_tiles(), (False, True)):
         tile = oriented((rows, columns, k), swap)
-        if (
-            tile[0] * peers >= 2 * max(problem.m, 64)
-            or (problem.m < 64 and not problem.full_fp32)
-            or (swap and rows == columns)
-        ):
+        copied = columns % 16 and problem.transposed[not swap]
+        if tile[0] >= 2 * max(problem.m, 64) or (swap and rows == columns) or copied:
             continue
-        config = GemmConfig("wgmma", tile, cluster=(peers, 1), swap=swap)
-        if not swap:
-            yield config, 1
-            if rows == columns:
-                yield config, 2
-        yield replace(config, persistent=True), 1
-        if problem.m <= 256 and peers == 1 and not problem.full_fp32 and rows * columns <= 128 * 128:
-            yield replace(config, tile=(tile[0], tile[1], 2 * k), persistent=swap), 1
-        if rows == columns == 128 and problem.activation:
-            yield replace(config, persistent=True, teams=2), 1
-        if rows == 128:
-            yield replace(config, persistent=True, teams=2, warps=oriented((4, 1, 1), swap)), 1
+        for cluster in _clusters(tile, problem):
+            config = GemmConfig("wgmma", tile, cluster=cluster, swap=swap)
+            if not swap and columns % 16 == 0:
+                yield config, 1
+                if rows == columns:
+                    yield config, 2
+            if columns % 16 == 0 and rows * columns <= 128 * 128 and not problem.full_fp32:
+                yield replace(config, tile=(tile[0], tile[1], 2 * k), persistent=swap), 1
+            yield replace(config, persistent=True), 1
+            if rows == columns == 128 and problem.activation:
+                yield replace(config, persistent=True, teams=2), 1
+            if rows == 128:
+                yield replace(config, persistent=True, teams=2, warps=oriented((4, 1, 1), swap)), 1
 
 
-def _token_tiles(m: int, multiple: int) -> list[int]:
+def _token_tiles(m: int) -> list[int]:
     """The narrowest that cover M in one piece, or in two to eight."""
     if m == LARGE_M:
-        return list(range(96, 257, 16))
-    whole, *pieces = (round_up(ceil_div(m, count), multiple) for count in range(1, 9))
+        return list(range(96, 257, 8))
+    whole, *pieces = (round_up(ceil_div(m, count), 8) for count in range(1, 9))
     return sorted(tokens for tokens in {whole, *pieces} if min(whole, max(24, m // 4 - 16)) <= tokens <= 256)
 
 
 def _packed_wgmma(problem: Problem) -> Iterator[Sketch]:
     for persistent in (False, True):
-        for tokens in _token_tiles(problem.m, 16 if persistent or problem.m > 128 else 8):
+        for tokens in _token_tiles(problem.m):
             for rows, along_rows, along_k, k in _NARROW_BLOCKS if tokens <= 64 else _WIDE_BLOCKS:
                 config = GemmConfig("wgmma", (tokens, rows, k), warps=(1, along_rows, along_k), persistent=persistent)
                 if not persistent:

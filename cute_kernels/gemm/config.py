@@ -96,6 +96,7 @@ class Problem:
     activation: bool = False  # one that takes time
     scaling: Scaling | None = None
     gated: bool = False  # n counts both halves of the weight
+    transposed: tuple[bool, bool] = (False, False)  # whether a 16-bit a, or b, is contiguous along M, or N
 
     @property
     def full_fp32(self) -> bool:
@@ -141,7 +142,7 @@ def make_spec(config: GemmConfig, problem: Problem) -> KernelSpec:
     if spec.partial_bytes > problem.gpu.shared_per_block() - 2048:  # no room for the others' sums
         spec = replace(spec, cluster_parts=1, gated=spec.gated and config.split_k == 1)
     while spec.store_rounds and spec.shared_bytes > problem.gpu.shared_per_block():
-        rounds = next((r for r in range(spec.store_rounds + 1, 9) if spec.out_tile[1] % (16 * r) == 0), None)
+        rounds = next((r for r in range(spec.store_rounds + 1, 9) if spec.out_tile[1] % (8 * r) == 0), None)
         if rounds is None:
             break
         spec = replace(spec, store_rounds=rounds)
@@ -163,8 +164,8 @@ def _warp_tile_objection(spec: KernelSpec) -> str | None:
         if rows % 16 or columns % 8 or k & (k - 1) or k < TILE_COLUMNS or 1 < spec.tile[1] < 8 or spec.tile[0] > 384:
             return "a warp needs 16 x i outputs (384 a block at most), 8 x j tokens or just 1, and 64, 128, 256... of K"
     elif spec.kernel == "wgmma":
-        if rows % 16 or columns % 16 or k * spec.item_bytes % 32 or (k & (k - 1) and not spec.limbs):
-            return "tile needs multiples of 16 for each warp, and a power of two for K"
+        if rows % 16 or columns % 8 or k * spec.item_bytes % 32 or (k & (k - 1) and not spec.limbs):
+            return "tile needs multiples of 16 for each warp (8 along the MMA's N), and a power of two for K"
     elif any(size & (size - 1) for size in (*spec.tile, rows, columns, k)) or min(rows, columns) < 16 or k < 16:
         return "each extent of a warp's tile must be a power of two, 16 or more"
     if spec.kernel == "simt" and columns < 32:
@@ -210,12 +211,14 @@ def objection(config: GemmConfig, problem: Problem) -> str | None:
         return "only dense tiles that cp.async fills take a swizzle; use kernel='mma' or 'simt'"
     if spec.weights is not None and not config.swap:
         return "a QuantizedWeight is the MMA's A operand, so it needs swap=True"
-    if peers > 1 and (spec.kernel != "wgmma" or max(spec.multicast) > 2 or spec.tile[1] % 16):
-        return "multicast needs wgmma, tiles that are multiples of 16, and at most 2 blocks each way"
+    if peers > 1 and (spec.kernel != "wgmma" or max(spec.multicast) > 2 or spec.tile[1] % (8 * spec.multicast[0])):
+        return "multicast needs wgmma, shared tiles that are multiples of 16, and at most 2 blocks each way"
+    if spec.tile[1] % 16 and not spec.weights and (spec.item_bytes == 1 or spec.limbs):
+        return "8-bit and fp32 operands need tiles that are multiples of 16"
     if spec.weights is not None and spec.multicast[1] > 1:
         return "packed weights are not multicast; use a cluster of (1, 2) to share the activations"
-    if spec.store_rounds and (spec.kernel != "wgmma" or config.split_k != 1 or spec.warps[2] > 1 or spec.tile[1] % 16):
-        return "a persistent kernel needs wgmma, tiles that are multiples of 16, and no split of K"
+    if spec.store_rounds and (spec.kernel != "wgmma" or config.split_k != 1 or spec.warps[2] > 1):
+        return "a persistent kernel needs wgmma and no split of K"
     if spec.teams > 1 and (spec.teams > 2 or not spec.store_rounds or spec.promotes):
         return "a block has one team, or two if it is persistent and its operands are neither e4m3 nor block-scaled"
     if spec.stream_k and (spec.kernel != "wgmma" or peers > 1 or spec.teams > 1 or config.split_k != 1):

@@ -16,12 +16,24 @@ from cute_kernels.runtime.hardware import Gpu
 from cute_kernels.runtime.views import ceil_div
 
 LIMITS = (
-    ("tensor", "power", "decode", "narrow", "few warps", "uneven warps", "thin warps", "promote", "stage"),
-    ("feed", "l2", "requests"),
-    ("dram", "lone dram", "read twice", "short bursts", "short lines"),
-    ("latency",),
+    (
+        "tensor",
+        "power",
+        "decode",
+        "narrow",
+        "few warps",
+        "uneven warps",
+        "thin warps",
+        "promote",
+        "stage",
+        "operand reads",
+    ),
+    ("feed", "l2", "requests", "narrow runs"),
+    ("dram", "lone dram", "read twice", "short bursts", "short lines", "crossing"),
+    ("latency", "multicast latency"),
 )
 SHARPNESS = 4  # the limits combine in this norm
+_LARGE_REUSE = 350  # products that each input element takes part in, from which arithmetic is the limit
 # The multiprocessors of a typical 132 that clusters of more than two blocks can reach, by processing cluster.
 _CLUSTER_HOMES = (18, 18, 16, 16, 16, 16, 16, 8)
 
@@ -33,12 +45,14 @@ def slots(gpu: Gpu, cluster: int, blocks: int) -> int:
     return sum(home * blocks // cluster for home in _CLUSTER_HOMES) * cluster * gpu.processors // 132
 
 
-def family(spec: KernelSpec) -> str:
+def family(spec: KernelSpec, problem: Problem) -> str:
     if not spec.tma:
         return "simt" if spec.kernel == "simt" else "cp.async"
     if spec.scaling is not None or spec.limbs:
-        return "8-bit or limbs wgmma"
-    return f"packed {spec.kernel}" if spec.weights else "dense wgmma"
+        return "limbs wgmma" if spec.limbs else "8-bit wgmma"
+    if spec.weights:
+        return f"packed {spec.kernel}"
+    return "large wgmma" if problem.m * problem.n > _LARGE_REUSE * (problem.m + problem.n) else "small wgmma"
 
 
 def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
@@ -69,6 +83,15 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
     outputs = rows * width * 1e-4
     room, arithmetic = slots(problem.gpu, cluster, spec.blocks), stages * (tensor + decode)
     crowded = total + min(total, problem.gpu.processors) > room
+    readers = [counts[1 - side] // spec.multicast[1 - side] for side in (0, 1)]
+    widths = oriented((problem.item_bytes, weight_bytes), spec.swap)
+    crossing = (
+        sum(sizes[s] * widths[s] * (1 - 2.0 ** (1 - readers[s])) for s in (0, 1)) * problem.k * problem.batches * 1e-6
+    )
+    extents = oriented(spec.tile, spec.swap)
+    narrow_runs = sum(
+        e / math.gcd(e, 64) - e / 64 for e, down in zip(extents, problem.transposed, strict=False) if down
+    )
     ring_share = min(1.0, spec.stages / steps / waves)
     return {
         "tensor": stages * tensor,
@@ -109,6 +132,28 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
         "last store": outputs * (spec.teams > 1),
         "store rounds": load * max(0, spec.store_rounds - 1) * (spec.teams == 1),
         "pair": float(cluster > 1),
+        "crossing": crossing,
+        "exposed crossing": crossing,
+        "split": float(in_cluster),
+        "multicast dram": megabytes * (peers > 1),
+        "multicast latency": waves * steps / spec.stages * (peers > 1),
+        "multicast start": float(peers > 1),
+        "no multicast": stages * tensor * (peers == 1),
+        "operand reads": stages * busy * instructions * (16 + width / 4),
+        "exposed tensor": stages * tensor,
+        "exposed power": stages * tensor * busy,
+        "exposed feed": stages * spec.stage_bytes / 64,
+        "exposed latency": waves * steps / spec.stages,
+        "straight store": outputs * load * (spec.store_rounds > 0 and not spec.swap),
+        "odd store": outputs * load * (spec.store_rounds > 0 and not spec.swap and columns % 32 > 0),
+        "first store": outputs * (spec.store_rounds > 0),
+        "narrow runs": stages * 100 * narrow_runs,
+        "exposed runs": stages * 100 * narrow_runs,
+        "one warpgroup": stages * tensor * (warps == 4),
+        "three warpgroups": stages * tensor * (warps == 12),
+        "tail share": arithmetic * (tails is not None),
+        "small scales": stages * tensor * (spec.scaling is not None and spec.scaling.blocks) * (spec.swap + 0.0),
+        "block scales": stages * 100 * (spec.scaling is not None and spec.scaling.blocks),
         "multicast": stages * tensor * (peers > 1),
         "cluster": float(cluster > 2),
         "cluster size": cluster / 8,
@@ -133,7 +178,7 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
 
 
 def cost(spec: KernelSpec, parts: int, problem: Problem) -> float:
-    rates = RATES[family(spec)]
+    rates = RATES[family(spec, problem)]
     times = {name: amount * rates.get(name, 0.0) for name, amount in work(spec, parts, problem).items()}
     limits = [sum(times.pop(name) for name in names) for names in LIMITS]
     return sum(limit**SHARPNESS for limit in limits) ** (1 / SHARPNESS) + sum(times.values())

@@ -68,8 +68,10 @@ def _suits_tma_store(out: View, bias: View | None, residual: View | None) -> boo
     return residual is None or (residual.dtype == out.dtype and residual.vectorises(N))
 
 
-def _problem(arguments: Arguments, gpu: Gpu, outputs: Outputs, n: int) -> Problem:
+def _problem(arguments: Arguments, gpu: Gpu, operands: tuple[View, View], outputs: Outputs) -> Problem:
     a, packed = arguments.a, arguments.b if isinstance(arguments.b, Storage) else None
+    n = operands[1].shape[-2]
+    down = [a.dtype.itemsize == 2 and not packed and view.stride[-2] == 1 < view.stride[-1] for view in operands]
     weights = packed.format if packed else None
     gated = arguments.mode == "gated" and n % (2 * gate_run(weights)) == 0
     return Problem(
@@ -86,6 +88,7 @@ def _problem(arguments: Arguments, gpu: Gpu, outputs: Outputs, n: int) -> Proble
         activation=arguments.activation not in (None, "relu"),
         scaling=Scaling(a.dtype == torch.int8, arguments.has_block_scales()) if arguments.scales else None,
         gated=gated,
+        transposed=(down[0], down[1] and not gated),
     )
 
 
@@ -128,7 +131,7 @@ def make_plan(arguments: Arguments, gpu: Gpu) -> Plan:
     target = whole[0] if whole[0].merge(count + fold) else steps.buffer(dtype, whole[0].shape)
     outputs = Outputs(*[view and steps.flatten(view, count + fold) for view in (target, *whole[1:])])
     functor = Functor(arguments.activation, arguments.mode)
-    problem = _problem(arguments, gpu, outputs, b.shape[-2])
+    problem = _problem(arguments, gpu, (a, b), outputs)
     config = choose(problem, arguments.config or tuned.find(problem))
     spec, product = None, None
     if problem.k == 0:
@@ -142,8 +145,10 @@ def make_plan(arguments: Arguments, gpu: Gpu) -> Plan:
             operands = Operands(steps.reorder(x, order) if order else x, codes, groups, (None, gains))
         else:
             k_major = problem.scaling is not None or (problem.tf32 and config.kernel != "simt")
+            odd = [extent % 16 > 0 for extent in config.tile or ()]  # no swizzle spans such a tile
             operands = Operands(
-                steps.operand(a, count + fold, k_major), steps.operand(b, count, k_major or problem.gated)
+                steps.operand(a, count + fold, k_major or odd[0]),
+                steps.operand(b, count, k_major or odd[1] or problem.gated),
             )
         if problem.scaling is not None:
             operands = operands._replace(scales=_scale_views(problem, inputs["scale_a"], inputs["scale_b"]))

@@ -16,8 +16,8 @@ from cute_kernels.gemm.tails import share_tails
 from cute_kernels.runtime.views import round_up
 
 # All M up to a step get that step's config, so that a layer needs few kernels.
-PACKED_STEPS = (1, 8, 16, 24, 32, 48, 64, 80, 104, 128, 160, 192, 256, 384, 512)
-_DENSE_STEPS = (16, 32, 48, 64, 128, 192, 256, 384, 512)
+PACKED_STEPS = (1, 8, 16, 24, 32, 48, 64, 80, 104, 128, 160, 192, 256, 320, 384, 448, 512)
+_DENSE_STEPS = (16, 32, 48, 64, 128, 192, 256, 320, 384, 448, 512)
 LARGE_STEP = 16
 _LEAST_LIMBS_K, _LEAST_LIMBS_SIDE, _LEAST_LIMBS_WORK = 512, 96, 1 << 28  # below these, splitting does not pay
 
@@ -54,7 +54,7 @@ def _splits(config: GemmConfig, spec: KernelSpec, problem: Problem) -> Iterator[
     if not spec.store_rounds:
         yield from ((parts, False) for parts in range(2, min(rooms[1], in_cluster) + 1))
         yield from ((parts, False) for parts in set(rooms) if parts > in_cluster)
-    priced = "tail sums" in RATES[family(spec)]  # or stream-K would seem to be free
+    priced = "tail sums" in RATES[family(spec, problem)]  # or stream-K would seem to be free
     if priced and share_tails(spec, units, k_tiles, problem.gpu.processors):
         yield 1, True
 

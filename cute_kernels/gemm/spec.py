@@ -165,7 +165,7 @@ class KernelSpec:
         short = self.registers_granted(self.math_warps + self._copy_warps) < self.registers_wanted + (
             24 if self.weights else 16
         )
-        return self.kernel == "wgmma" and short
+        return self.kernel == "wgmma" and short and self.math_warps > 4  # a lone warpgroup has all it can use
 
     @property
     def total_warps(self) -> int:

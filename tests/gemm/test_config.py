@@ -30,7 +30,7 @@ def test_skinny_products_split_k():
 def test_a_sweep_of_m_needs_a_handful_of_kernels(packed, n, k):
     weight = ck.quantize(meta(n, k)) if packed else meta(n, k)
     plans = [plan_of(ck.linear, meta(m, k), weight, arch="sm_90a") for m in range(1, 513)]
-    assert len({launch.kernel for plan in plans for launch in plan.launches}) <= (16 if packed else 10)
+    assert len({launch.kernel for plan in plans for launch in plan.launches}) <= (18 if packed else 12)
 
 
 @pytest.mark.parametrize("arch", REFERENCE_GPUS)

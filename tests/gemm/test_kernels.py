@@ -21,6 +21,8 @@ CONFIGS = {
     "wgmma": GemmConfig("wgmma", (128, 128, 64)),
     "wgmma persistent": GemmConfig("wgmma", (128, 256, 64), persistent=True, cluster=(2, 1)),
     "wgmma tall": GemmConfig("wgmma", (256, 160, 64), persistent=True, cluster=(1, 2)),
+    "wgmma odd eights": GemmConfig("wgmma", (128, 168, 64), persistent=True, cluster=(1, 2)),
+    "wgmma odd eights swapped": GemmConfig("wgmma", (240, 128, 64), persistent=True, cluster=(2, 1), swap=True),
     "wgmma two teams": GemmConfig("wgmma", (128, 128, 64), persistent=True, cluster=(2, 1), teams=2, warps=(4, 1, 1)),
     "wgmma cluster split": GemmConfig("wgmma", (16, 64, 128), swap=True, split_k=3),
     "wgmma multicast split": GemmConfig("wgmma", (128, 128, 64), cluster=(1, 2), split_k=2),

@@ -80,15 +80,24 @@ def partition_tma(tma: tuple, tile: SharedTile, stage: Any, coord: tuple, share:
     return tSs[None, stage], tSg[(None, *coord)]
 
 
-def load_tma(feed: Feed, tma: tuple, scheduler: Any, work: tuple, k: Int32, stage: Int32, barrier: Any) -> None:
-    """By a whole warp."""
+def _own_share(feed: Feed, tma: tuple, scheduler: Any, work: tuple, k: Int32, stage: Any) -> tuple:
     sharers = scheduler.spec.multicast[1 - feed.side]
     share = scheduler.place[1 - feed.side] if sharers > 1 else 0
-    shared, source = partition_tma(tma, feed.tile, stage, feed.coord(work, k), share, sharers)
+    return *partition_tma(tma, feed.tile, stage, feed.coord(work, k), share, sharers), sharers
+
+
+def load_tma(feed: Feed, tma: tuple, scheduler: Any, work: tuple, k: Int32, stage: Int32, barrier: Any) -> None:
+    """By a whole warp."""
+    shared, source, sharers = _own_share(feed, tma, scheduler, work, k, stage)
     options = {"mcast_mask": Int16(scheduler.multicast_mask(feed.side))} if sharers > 1 else {}
     if feed.read_once:
         options["cache_policy"] = Int64(_EVICT_FIRST)
     cute.copy(tma[0], source, shared, tma_bar_ptr=barrier, **options)
+
+
+def prefetch_tma(feed: Feed, tma: tuple, scheduler: Any, work: tuple, k: Int32) -> None:
+    """Into L2 only."""
+    cute.prefetch(tma[0], _own_share(feed, tma, scheduler, work, k, 0)[1])
 
 
 @cute.jit

@@ -13,7 +13,7 @@ from cute_kernels.device.handle import Handle
 from cute_kernels.device.ring import Cursor, Ring
 from cute_kernels.device.shared import SharedMemory
 from cute_kernels.gemm.kernels.epilogue import Epilogue
-from cute_kernels.gemm.kernels.feed import Feed, gather, load_tma, source_index
+from cute_kernels.gemm.kernels.feed import Feed, gather, load_tma, prefetch_tma, source_index
 from cute_kernels.gemm.kernels.limbs import leave_unless_chosen
 from cute_kernels.gemm.kernels.mainloop import Task
 from cute_kernels.gemm.kernels.row_store import RowStore
@@ -48,6 +48,11 @@ class Producer(Handle):
         for feed, tma in zip(self.feeds, self.tmas, strict=False):
             if feed.sealed == sealed:
                 load_tma(feed, tma, self.scheduler, work, k, stage, self.ring.full + stage)
+
+    def prefetch(self, work: tuple, k: Int32) -> None:
+        for feed, tma in zip(self.feeds, self.tmas, strict=False):
+            if feed.read_once:
+                prefetch_tma(feed, tma, self.scheduler, work, k)
 
     def prepared(self, job: Job) -> Job:
         """Warms the gains that the math warps start a job with."""
@@ -86,6 +91,9 @@ class Producer(Handle):
             )
             for stage in cutlass.range(ahead, unroll=1):
                 self.load(job.work, job.k_begin + stage, stage, sealed=True)
+        elif cutlass.const_expr(scheduler.spec.read_once):  # L2 stays coherent with what that kernel still writes
+            for k in cutlass.range(job.k_begin, cutlass.min(job.k_end, job.k_begin + _LONE_EARLY_STAGES), unroll=1):
+                self.prefetch(job.work, k)
         cute.arch.griddepcontrol_wait()
         if job.k_end - ring.stages < job.k_begin + ahead:
             cute.arch.griddepcontrol_launch_dependents()

@@ -26,7 +26,10 @@ _STEPS = (8, 0), (0, 8)  # two FragCs side by side are one stmatrix
 
 def staging_tile(spec: KernelSpec, out: cute.Tensor) -> SharedTile:
     shape = spec.out_tile[0], spec.out_tile[1] // spec.store_rounds
-    return SharedTile.for_mma(out.element_type, shape, contiguous_mode(out) or 0)
+    along = contiguous_mode(out) or 0
+    if shape[along] % 32:  # a swizzle would cut it into many narrow boxes, and such a pitch spreads over the banks
+        return SharedTile(out.element_type, shape, along, shape[along], False)
+    return SharedTile.for_mma(out.element_type, shape, along)
 
 
 def make_store_tmas(spec: KernelSpec, out: cute.Tensor, residual: cute.Tensor | None) -> tuple[Any, Any]:
@@ -94,15 +97,16 @@ class TmaStore(Handle):
                 self.serve_round(self.place(turn, part), work, part)
 
     def finish_block(self, mainloop: Mainloop, row_tile: int, column: int) -> list[Int32]:
-        """The four words of the 16 x 16 block that starts at this column of the tile."""
-        residual: list[Any] = [None] * 8
+        """The words of two FragCs from this column of the tile on, or of one where a round ends with it."""
+        count = min(16, self.tile.shape[1] - column % self.tile.shape[1]) // 2
+        residual: list[Any] = [None] * count
         if self.residual_tma is not None:
             offset = row_tile * mainloop.row_step, column % self.tile.shape[1]
-            words = self.tile.load_matrices(0, mainloop.origin[:2], offset, _STEPS)
+            words = self.tile.load_matrices(0, mainloop.origin[:2], offset, _STEPS, count // 2)
             residual = [value for word in words for value in unpack_pair(word, self.tile.dtype)]
         first = cute.assume(mainloop.thread_layout()[0][self.along], divby=1 + self.along)
         results = []
-        for index in range(8):
+        for index in range(count):
             place, value = [row_tile, column // 8 + index // 4], index % 4
             if self.spec.gated:  # a FragC of gates, then the FragC that they gate
                 place[self.spec.weight_side] = 2 * place[self.spec.weight_side] + 1
@@ -113,7 +117,7 @@ class TmaStore(Handle):
             position = corner[self.along] + fragment.coord(0, value)[self.along]
             bias = None if self.bias is None else cute.domain_offset(first, self.sBias)[position]
             results.append(finish(self.functor, fragment.values[value], bias, residual[index]))
-        return [pack_pair(results[i], results[i + 1], self.tile.dtype) for i in range(0, 8, 2)]
+        return [pack_pair(results[i], results[i + 1], self.tile.dtype) for i in range(0, count, 2)]
 
     def run(self, mainloop: Mainloop, work: Coord3, turn: Int32) -> None:
         """By all of a team's warps, for the block's tile number `turn`."""
