@@ -15,6 +15,7 @@ CONFIGS = {
     "persistent": GemmConfig("wgmma", (256, 128, 128), persistent=True, cluster=(1, 2)),
     "uneven tile": GemmConfig("wgmma", (128, 160, 128), persistent=True),
     "swapped split": GemmConfig("wgmma", (48, 64, 256), swap=True, split_k=3),
+    "one warpgroup": GemmConfig("wgmma", (64, 192, 128), persistent=True),
     "scratch split": GemmConfig("wgmma", (64, 64, 128), split_k=9),
 }
 gpu = pytest.mark.gpu
@@ -84,6 +85,17 @@ def test_it_compiles_whole():
     compiled = torch.compile(ck.scaled_mm, backend="aot_eager", fullgraph=True, dynamic=True)
     for m in (1, 7):
         assert compiled(*operands(m, 256, 512, E4M3, "block", "meta")).shape == (m, 256)
+
+
+@gpu
+@pytest.mark.hopper
+@both_codes
+@pytest.mark.parametrize("kind", ["row", "block"])
+def test_stream_k(kind, dtype):
+    arguments = operands(1000, 1200, 8192, dtype, kind)
+    config = GemmConfig("wgmma", (128, 128, 128), persistent=True, stream_k=True)
+    assert plan_of(ck.scaled_mm, *arguments, config=config).spec.stream_k
+    check(*arguments, config)
 
 
 @gpu
