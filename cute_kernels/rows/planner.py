@@ -33,6 +33,8 @@ from cute_kernels.runtime.views import VECTOR_BYTES, View, ceil_div, round_up
 
 WIDE = 1 << 30  # elements, from which an index, with a tile that overhangs, needs 64 bits
 _LINE_BYTES = 128
+_SECTOR_BYTES = 32
+_LEAST_JOINED_ROWS = 64  # that remain after joining, so that the second launch has little to add up
 _MOST_TRANSPOSED = 2  # inputs, whose tiles fit in static shared memory together
 _MOST_SQUEEZED_BYTES = 4  # that an element loads, where a kernel is to make do with fewer registers
 _SMALL = 1 << 16  # elements, up to which one launch beats coalesced loads
@@ -62,6 +64,26 @@ def _expanded(operands: Operands, shape: tuple[int, ...]) -> Operands:
 
 def _selected(operands: Operands, *modes: int | None) -> Operands:
     return [x.select(*modes) if isinstance(x, View) else x for x in operands]
+
+
+def _rows_to_join(inputs: Operands) -> int:
+    """A tall, compact matrix of odd width is reduced as one of fewer and longer rows, which are aligned."""
+    first = inputs[0]
+    rows, columns = first.shape[-2:]
+    compact = all(view.base_aligned and view.stride[-2:] == (columns, 1) for view in views_in(inputs))
+    count = _SECTOR_BYTES // math.gcd(columns * first.dtype.itemsize, _SECTOR_BYTES)
+    odd = columns * first.dtype.itemsize % VECTOR_BYTES > 0
+    return count if compact and odd and rows % count == 0 and rows >= _LEAST_JOINED_ROWS * count else 1
+
+
+def _joined(operands: Operands, count: int) -> Operands:
+    """With each `count` rows as one."""
+
+    def join(view: View) -> View:
+        (*batch, rows, columns), (*steps, pitch, step) = view.shape, view.stride
+        return replace(view, shape=(*batch, rows // count, columns * count), stride=(*steps, pitch * count, step))
+
+    return [join(x) if isinstance(x, View) else x for x in operands]
 
 
 class Planner(Steps):
@@ -174,10 +196,12 @@ class Planner(Steps):
         inputs, targets = _selected(operands[: len(inputs)], *order), operands[len(inputs) :]
         targets = [replace(view, shape=tuple(1 if m in dims else n for m, n in enumerate(shape))) for view in targets]
 
+        joined = _rows_to_join(inputs) if len(shape) == 2 and not along else 1
+        inputs = _joined(inputs, joined)
         tiling, parts = self._reduction_tiling(inputs, along, len(targets))
-        partial = parts > 1 or len(dims) > 1
-        results = [self.floats((*shape[:mode], parts, *shape[mode + 1 :])) if partial else view for view in targets]
-        outputs, leader = _selected(results, *order), inputs[0] if along and tiling.ragged else None
+        partial, extents = parts * joined > 1 or len(dims) > 1, (*shape[:mode], parts * joined, *shape[mode + 1 :])
+        results = [self.floats(extents) if partial else view for view in targets]
+        outputs, leader = _joined(_selected(results, *order), joined), inputs[0] if along and tiling.ragged else None
         accesses = [access_of(x, tiling.vector, leader, aligned=along or not tiling.ragged) for x in inputs]
         in_chunks = not along and tiling.lines == 1 and not tiling.ragged  # all others store single elements
         accesses += accesses_of(outputs, len(outputs), tiling.vector) if in_chunks else [Access.STRIDED] * len(outputs)
