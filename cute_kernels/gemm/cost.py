@@ -13,24 +13,13 @@ from cute_kernels.gemm.rates import RATES
 from cute_kernels.gemm.spec import LIMBS, KernelSpec
 from cute_kernels.gemm.tails import share_tails
 from cute_kernels.runtime.hardware import Gpu
-from cute_kernels.runtime.views import ceil_div
+from cute_kernels.runtime.views import ceil_div, round_up
 
 LIMITS = (
-    (
-        "tensor",
-        "power",
-        "decode",
-        "narrow",
-        "few warps",
-        "uneven warps",
-        "thin warps",
-        "promote",
-        "stage",
-        "operand reads",
-    ),
+    ("tensor", "power", "decode", "narrow", "few warps", "uneven warps", "thin warps", "promote", "stage"),
     ("feed", "l2", "requests", "narrow runs"),
-    ("dram", "lone dram", "read twice", "short bursts", "short lines", "crossing"),
-    ("latency", "multicast latency"),
+    ("dram", "lone dram", "read twice", "short bursts", "short lines"),
+    ("latency",),
 )
 SHARPNESS = 4  # the limits combine in this norm
 _LARGE_REUSE = 350  # products that each input element takes part in, from which arithmetic is the limit
@@ -83,15 +72,15 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
     outputs = rows * width * 1e-4
     room, arithmetic = slots(problem.gpu, cluster, spec.blocks), stages * (tensor + decode)
     crowded = total + min(total, problem.gpu.processors) > room
+    # Megabytes that blocks on both halves of L2 are likely to read, and that then cross between the halves.
     readers = [counts[1 - side] // spec.multicast[1 - side] for side in (0, 1)]
     widths = oriented((problem.item_bytes, weight_bytes), spec.swap)
-    crossing = (
-        sum(sizes[s] * widths[s] * (1 - 2.0 ** (1 - readers[s])) for s in (0, 1)) * problem.k * problem.batches * 1e-6
-    )
+    crossing = sum(sizes[side] * widths[side] * (1 - 2.0 ** (1 - readers[side])) for side in (0, 1))
+    crossing *= problem.k * problem.batches * 1e-6
+    # A transposed tile whose extent is no multiple of 64 takes more copies, of shorter runs.
     extents = oriented(spec.tile, spec.swap)
-    narrow_runs = sum(
-        e / math.gcd(e, 64) - e / 64 for e, down in zip(extents, problem.transposed, strict=False) if down
-    )
+    turned = [extent for extent, transposed in zip(extents, problem.transposed, strict=False) if transposed]
+    narrow_runs = sum(extent / math.gcd(extent, 64) - extent / 64 for extent in turned)
     ring_share = min(1.0, spec.stages / steps / waves)
     return {
         "tensor": stages * tensor,
@@ -106,6 +95,7 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
         "requests": stages * 100,
         "feed": stages * spec.stage_bytes / 64,
         "l2": stages * busy * (spec.stage_bytes - saved) / 64,
+        "narrow runs": stages * 100 * narrow_runs,
         "dram": megabytes,
         "lone dram": megabytes / busy,
         "read twice": megabytes * (counts[1 - spec.weight_side] > spec.multicast[1 - spec.weight_side]),
@@ -118,6 +108,12 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
         "stage barriers": stages * 0.1,
         "last stage": (tensor + decode) * resident * 1e-3,
         "exposed dram": megabytes / busy,
+        "padding": megabytes * (round_up(problem.m, extents[0]) / problem.m - 1),
+        "lone crossing": crossing * (spec.blocks == 1),
+        "cluster crossing": crossing * (cluster > 1),
+        "split crossing": crossing * in_cluster,
+        "swap": float(spec.swap),
+        "swapped scales": stages * tensor * (spec.swap and spec.scaling is not None and spec.scaling.blocks),
         "exposed math": arithmetic / spec.stages,
         "idle": arithmetic * (1 - min(1, busy)),
         "wave": 0.0 if spec.store_rounds else waves - 1,
@@ -126,34 +122,12 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
         "scalar store": outputs * load / resident * (problem.n % 4 > 0),
         "shallow": stages * tensor * (spec.stages < 4) / resident,
         "tma store": outputs * (load if spec.teams == 1 else 1) * (spec.store_rounds > 0),
+        "odd store": outputs * load * (spec.store_rounds > 0 and not spec.swap and columns % 32 > 0),
+        "exposed store": outputs * (spec.store_rounds > 0),
         "activation": outputs * (load if spec.teams == 1 else 2) * problem.activation,
-        "two teams": stages * tensor * (spec.teams > 1),
         "feed energy": stages * busy * (spec.stage_bytes - saved) / 64,
-        "last store": outputs * (spec.teams > 1),
         "store rounds": load * max(0, spec.store_rounds - 1) * (spec.teams == 1),
         "pair": float(cluster > 1),
-        "crossing": crossing,
-        "exposed crossing": crossing,
-        "split": float(in_cluster),
-        "multicast dram": megabytes * (peers > 1),
-        "multicast latency": waves * steps / spec.stages * (peers > 1),
-        "multicast start": float(peers > 1),
-        "no multicast": stages * tensor * (peers == 1),
-        "operand reads": stages * busy * instructions * (16 + width / 4),
-        "exposed tensor": stages * tensor,
-        "exposed power": stages * tensor * busy,
-        "exposed feed": stages * spec.stage_bytes / 64,
-        "exposed latency": waves * steps / spec.stages,
-        "straight store": outputs * load * (spec.store_rounds > 0 and not spec.swap),
-        "odd store": outputs * load * (spec.store_rounds > 0 and not spec.swap and columns % 32 > 0),
-        "first store": outputs * (spec.store_rounds > 0),
-        "narrow runs": stages * 100 * narrow_runs,
-        "exposed runs": stages * 100 * narrow_runs,
-        "one warpgroup": stages * tensor * (warps == 4),
-        "three warpgroups": stages * tensor * (warps == 12),
-        "tail share": arithmetic * (tails is not None),
-        "small scales": stages * tensor * (spec.scaling is not None and spec.scaling.blocks) * (spec.swap + 0.0),
-        "block scales": stages * 100 * (spec.scaling is not None and spec.scaling.blocks),
         "multicast": stages * tensor * (peers > 1),
         "cluster": float(cluster > 2),
         "cluster size": cluster / 8,
