@@ -32,8 +32,7 @@ def _guard(*tensors: Tensor) -> Callable[..., bool]:
     if len(set(map(id, tensors))) < len(tensors):  # one guard refuses a tensor that it is given twice
         guards = [_guard(x) for x in tensors]
         return lambda *others: all(map(operator.call, guards, others))
-    # As in torch's compiled code. Its stub lacks the tensors.
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[misc, arg-type]
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # as in compiled code
 
 
 class _Entry(NamedTuple, Generic[Plan]):
