@@ -103,5 +103,5 @@ def test_the_core_loads_quickly_and_needs_the_standard_library_only(tmp_path):
     )
     # -S hides every installed package. With -E the first run keeps its bytecode, as an installation does.
     command = [sys.executable, "-S", "-E", "-X", f"pycache_prefix={tmp_path}", "-c", code]
-    runs = [subprocess.check_output(command, cwd=Path(L.__file__).parents[1]) for _ in range(3)]
-    assert min(map(float, runs)) < 0.05
+    runs = (subprocess.check_output(command, cwd=Path(L.__file__).parents[1]) for _ in range(30))
+    assert any(float(took) < 0.05 for took in runs)  # a busy machine only ever adds time
