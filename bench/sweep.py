@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -76,14 +77,20 @@ def sweep(products: Sequence[Product], count: int) -> Iterator[tuple[Product, di
     return ((product, _time(product, configs[product])) for product in configs)
 
 
+def _changes(default: GemmConfig, other: GemmConfig) -> str:
+    settings = dataclasses.asdict(other).items()
+    return ", ".join(f"{name}={value}" for name, value in settings if value != getattr(default, name))
+
+
 def run(folder: Path) -> None:
     products = [Product("int4", m, n, k) for n, k in LAYERS["unseen"] for m in _CHECKED_TOKENS]
     for kind in ("bf16", "row", "block"):
         products += [Product(kind, m, n, k) for m, n, k in DENSE["unseen"] if n % 16 == k % 16 == 0]
     rows: list[dict[str, Any]] = []
     for (kind, m, n, k, *_), times in sweep(products, _CHECKED_CANDIDATES):
-        default, fastest = next(iter(times.values())), min(times.values())
-        rows.append({"kind": kind, "M x N x K": f"{m} x {n} x {k}", "default": default, "ratio": default / fastest})
+        default, fastest = next(iter(times)), min(times, key=times.__getitem__)
+        row = {"kind": kind, "M x N x K": f"{m} x {n} x {k}", "default": times[default]}
+        rows.append(row | {"ratio": times[default] / times[fastest], "the fastest has": _changes(default, fastest)})
     report = Report("rules", folder)
     report.table(f"The default's microseconds, and over those of the fastest of {_CHECKED_CANDIDATES} configs", rows)
     ratios = {p.kind: [row["ratio"] for row in rows if row["kind"] == p.kind] for p in products}
