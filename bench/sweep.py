@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -78,8 +77,7 @@ def sweep(products: Sequence[Product], count: int) -> Iterator[tuple[Product, di
 
 
 def _changes(default: GemmConfig, other: GemmConfig) -> str:
-    settings = dataclasses.asdict(other).items()
-    return ", ".join(f"{name}={value}" for name, value in settings if value != getattr(default, name))
+    return ", ".join(f"{name}={value}" for name, value in other.given().items() if value != getattr(default, name))
 
 
 def run(folder: Path) -> None:
