@@ -45,6 +45,7 @@ def _products() -> None:
             ck.linear(x, operand, bias, activation="silu", residual=residual, config=config)
         ck.gated_linear(x, operand)
     ck.linear(_random(1100, 64), _random(1096, 64), config=_runnable(_DENSE)[-1])  # several tiles for each block
+    ck.linear(_random(300, 712), weight, config=GemmConfig("mma", split_k=2))  # enough outputs to sum in runs
     ck.linear(_random(5, 131), ck.quantize(_random(67, 131)))
     packed.dequantize()
     for config in _runnable(_STREAM_K):

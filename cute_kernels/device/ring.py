@@ -78,7 +78,7 @@ class Ring(Handle):
         cute.arch.mbarrier_wait(self.empty + cursor.stage, cursor.lap ^ 1)
 
     @cute.jit
-    def expect(self, stage: Int32, size: cutlass.Constexpr) -> None:
+    def expect(self, stage: Int32, size: Int32) -> None:
         """The stage is full once TMA has delivered `size` bytes to it."""
         if cutlass.const_expr(self.lanes > 1):
             cute.arch.mbarrier_arrive_and_expect_tx(self.full + stage, Int32(cute.arch.lane_idx() == 0) * size)

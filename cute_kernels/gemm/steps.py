@@ -20,6 +20,8 @@ BATCH, M, N = range(3)  # modes of the output; operands are (batch, M or N, K)
 K = 2
 _FEW_ROWS, _MANY_ROWS, _STAGED_BYTES = 16, 513, 64 << 10  # when activations are reordered
 _PATIENCE = 2  # looks for a helper's tail, for each stage that doing without it would cost
+_RUN = 4  # outputs in a wide store
+_BUSY_THREADS = 64  # on each multiprocessor, below which a sum of parts needs more threads and not wider loads
 _FALLBACK = GemmConfig("simt", (128, 128, 32), stages=3)  # few blocks, since they nearly always leave at once
 
 
@@ -34,6 +36,13 @@ class Outputs(NamedTuple):
     out: View
     bias: View | None = None
     residual: View | None = None
+
+    def in_runs(self) -> Outputs | None:
+        """For a kernel whose threads each finish `_RUN` neighbours along N. None if the tensors do not allow it."""
+        out, bias, residual = self
+        if out.shape[N] % _RUN or not all(view.vectorises(N) for view in (out, residual) if view):
+            return None
+        return Outputs(out.specialised(N), bias, residual and residual.specialised(N))
 
 
 def _by_rows(*views: View | None) -> list[View | None]:
@@ -96,7 +105,10 @@ class ProductSteps(Steps):
         return Operands(results[0], results[1])
 
     def sum_parts(self, functor: Functor, parts: View, outputs: Outputs) -> None:
-        self.launch("sum_parts", functor, self.gpu.sm >= 90, parts, *_by_rows(*outputs))
+        many = math.prod(outputs.out.shape) >= _RUN * _BUSY_THREADS * self.gpu.processors
+        runs = outputs.in_runs() if many and parts.shape[1] else None
+        tensors = parts.specialised(3), *_by_rows(*(runs or outputs))
+        self.launch("sum_parts", functor, self.gpu.sm >= 90, _RUN if runs else 1, *tensors)
 
     def sum_nothing(self, functor: Functor, outputs: Outputs) -> None:
         batches, m, n = outputs.out.shape
@@ -113,9 +125,9 @@ class ProductSteps(Steps):
     ) -> tuple[KernelSpec, Launch]:
         assert config.cluster and config.band
         spec, (out, bias, residual) = make_spec(config, problem), outputs
-        if out.shape[N] % 4 == 0 and out.vectorises(N) and (residual is None or residual.vectorises(N)):
-            out, residual = out.specialised(N), residual and residual.specialised(N)
-            spec = replace(spec, vector=1 if spec.store_rounds else 4)
+        if runs := outputs.in_runs():
+            out, bias, residual = runs
+            spec = replace(spec, vector=1 if spec.store_rounds else _RUN)
         else:
             out = out.specialised(next((mode for mode in (N, M) if out.contiguous_in(mode)), None))
         (clusters, k_tiles), scratch, tail = tile_counts(config, problem), None, 0

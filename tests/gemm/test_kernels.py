@@ -112,6 +112,24 @@ def test_odd_sizes(config):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("config", cases({name: config for name, config in CONFIGS.items() if "wgmma" in name}))
+def test_every_length_of_a_ragged_tile(config):
+    x, weight = randn(530, 1024), randn(560, 1024)
+    nans = torch.full((2048, 1024), torch.nan, dtype=BF16, device="cuda")
+    for m in range(1, 530, 7):
+        ck.linear(nans, nans, config=config)  # for the lines of shared memory that stay stale
+        check_linear(x[:m], weight[: 8 * (70 - m // 8)], config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("parts", [2, 16, 17, 37])
+@pytest.mark.parametrize(("m", "n"), [(20, 72), (300, 520), (300, 521)])
+def test_sums_of_parts(parts, m, n):
+    config = GemmConfig("mma", (64, 64, 64), split_k=parts)
+    check_linear(randn(m, 4096), randn(n, 4096), config, bias=randn(n), residual=randn(m, n))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("config", cases({"default": None, "naive": GemmConfig("naive")}))
 def test_fp32(config):
     for m, n, k in [(300, 520, 1000), (3, 257, 4099)]:

@@ -1,18 +1,21 @@
 """An operand's way from global into shared memory, by TMA or by cp.async."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int16, Int32, Int64
+from cutlass import Int16, Int32, Int64, Uint32
 from cutlass.cute.nvgpu import cpasync
 
 from cute_kernels.device import ptx
+from cute_kernels.device.functors import where
 from cute_kernels.device.handle import Handle
 from cute_kernels.device.shared import SharedMemory, SharedTile
+from cute_kernels.runtime.views import ceil_div, round_up
 
 _EVICT_FIRST = 0x12F0000000000000  # what `createpolicy.fractional.L2::evict_first` gives
+_SWIZZLED_LINES = 8  # after which a swizzle repeats
 
 
 def contiguous_mode(tensor: cute.Tensor) -> int | None:
@@ -40,8 +43,14 @@ class Feed(Handle):
     sealed: bool = False  # no kernel still running can have written it, so it may be read before that one ends
     read_once: bool = False
     gate_run: int = 0  # mode 0 takes runs of this length from the tensor's two halves in turn
+    trims: bool = False  # TMA loads a ragged tile in pieces: see `TmaLoad`
     granule: int = 0  # for scales, which are gathered: the lines that an entry of the tile stands for
     block: int = 1  # and those that an entry of the tensor stands for
+
+    @property
+    def piece(self) -> int:
+        """The lines in each of a ragged tile's two pieces, or 0 if it comes whole."""
+        return round_up(self.tile.shape[0] // 2, _SWIZZLED_LINES) * self.trims
 
     def allocate(self, memory: SharedMemory) -> "Feed":
         return replace(self, tile=self.tile.allocate(memory))
@@ -62,13 +71,31 @@ def make_tma(op: Any, tensor: cute.Tensor, tile: SharedTile, whole_runs: bool = 
     return atom, coords
 
 
-def make_tma_load(feed: Feed, tensor: cute.Tensor, sharers: int) -> tuple:
+class TmaLoad(NamedTuple):
+    """TMA zeroes a line beyond the tensor's end far more slowly than it copies one. So a tile that reaches there comes
+    in pieces, the last of which may overlap the one before. Its other lines stay stale, and feed no stored result.
+    """
+
+    whole: tuple
+    piece: tuple | None
+    lines: Any  # of the tensor
+
+
+def _piece_tile(feed: Feed) -> SharedTile:
+    return replace(feed.tile, shape=(feed.piece, feed.tile.run), stages=1)
+
+
+def make_tma_load(feed: Feed, tensor: cute.Tensor, sharers: int) -> TmaLoad:
     op = cpasync.CopyBulkTensorTileG2SMulticastOp() if sharers > 1 else cpasync.CopyBulkTensorTileG2SOp()
-    if not feed.gate_run:
-        return make_tma(op, tensor, feed.tile, feed.whole_runs, sharers)
-    lines = _gate_order(feed.gate_run, tensor.shape[0], tensor.stride[0])
-    layout = cute.make_layout((lines.shape, *tensor.shape[1:]), stride=(lines.stride, *tensor.stride[1:]))
-    return make_tma(op, cute.make_tensor(tensor.iterator, layout), feed.tile, sharers=sharers)
+    if feed.gate_run:
+        lines = _gate_order(feed.gate_run, tensor.shape[0], tensor.stride[0])
+        layout = cute.make_layout((lines.shape, *tensor.shape[1:]), stride=(lines.stride, *tensor.stride[1:]))
+        whole = make_tma(op, cute.make_tensor(tensor.iterator, layout), feed.tile, sharers=sharers)
+    else:
+        whole = make_tma(op, tensor, feed.tile, feed.whole_runs, sharers)
+    if not feed.piece:
+        return TmaLoad(whole, None, None)
+    return TmaLoad(whole, make_tma(op, tensor, _piece_tile(feed)), tensor.shape[0])
 
 
 def partition_tma(tma: tuple, tile: SharedTile, stage: Any, coord: tuple, share: Any = 0, sharers: int = 1) -> tuple:
@@ -80,24 +107,74 @@ def partition_tma(tma: tuple, tile: SharedTile, stage: Any, coord: tuple, share:
     return tSs[None, stage], tSg[(None, *coord)]
 
 
-def _own_share(feed: Feed, tma: tuple, scheduler: Any, work: tuple, k: Int32, stage: Any) -> tuple:
+def _share(feed: Feed, scheduler: Any) -> tuple[Any, int]:
+    """This block's place among those that need the same tile, and their number."""
     sharers = scheduler.spec.multicast[1 - feed.side]
-    share = scheduler.place[1 - feed.side] if sharers > 1 else 0
-    return *partition_tma(tma, feed.tile, stage, feed.coord(work, k), share, sharers), sharers
+    return scheduler.place[1 - feed.side] if sharers > 1 else 0, sharers
 
 
-def load_tma(feed: Feed, tma: tuple, scheduler: Any, work: tuple, k: Int32, stage: Int32, barrier: Any) -> None:
-    """By a whole warp."""
-    shared, source, sharers = _own_share(feed, tma, scheduler, work, k, stage)
-    options = {"mcast_mask": Int16(scheduler.multicast_mask(feed.side))} if sharers > 1 else {}
+def _pieces(feed: Feed, tma: TmaLoad, work: tuple) -> tuple[Any, Int32, Int32]:
+    """Whether the tile is ragged, and if so its pieces and the line where the last starts."""
+    extent = feed.tile.shape[0]
+    inside = cutlass.max(0, cutlass.min(tma.lines - work[feed.side] * extent, extent))
+    lines = (inside + _SWIZZLED_LINES - 1) & -_SWIZZLED_LINES
+    return lines < extent, Int32(Uint32(lines + feed.piece - 1) // feed.piece), cutlass.max(0, lines - feed.piece)
+
+
+def tma_bytes(feed: Feed, tma: TmaLoad, work: tuple) -> Any:
+    """What `load_tma` delivers to a block, its sharers' part included."""
+    if not feed.piece:
+        return feed.tile.bytes
+    ragged, count, _ = _pieces(feed, tma, work)
+    return where(ragged, count * (feed.piece * feed.tile.shape[1] * feed.tile.item_bytes), Int32(feed.tile.bytes))
+
+
+def _request(feed: Feed, tma: tuple, scheduler: Any, operands: tuple, barrier: Any) -> None:
+    options = {"mcast_mask": Int16(scheduler.multicast_mask(feed.side))} if _share(feed, scheduler)[1] > 1 else {}
     if feed.read_once:
         options["cache_policy"] = Int64(_EVICT_FIRST)
-    cute.copy(tma[0], source, shared, tma_bar_ptr=barrier, **options)
+    cute.copy(tma[0], operands[1], operands[0], tma_bar_ptr=barrier, **options)
 
 
-def prefetch_tma(feed: Feed, tma: tuple, scheduler: Any, work: tuple, k: Int32) -> None:
+def _load_whole(feed: Feed, tma: TmaLoad, scheduler: Any, work: tuple, k: Int32, stage: Int32, barrier: Any) -> None:
+    operands = partition_tma(tma.whole, feed.tile, stage, feed.coord(work, k), *_share(feed, scheduler))
+    _request(feed, tma.whole, scheduler, operands, barrier)
+
+
+def _load_piece(
+    feed: Feed, tma: TmaLoad, scheduler: Any, work: tuple, k: Int32, stage: Int32, barrier: Any, line: Int32
+) -> None:
+    assert tma.piece is not None
+    tile, (atom, coords) = feed.tile, tma.piece
+    moved = atom, cute.domain_offset((work[feed.side] * tile.shape[0] + line, 0, 0), coords)
+    runs = tile.shape[1] // tile.run
+    for run in range(runs):
+        offset = stage * tile.stage_bytes + (run * tile.shape[0] + line) * (tile.run * tile.item_bytes)
+        target = replace(_piece_tile(feed), base=tile.base + cute.assume(offset, tile.align))
+        _request(feed, moved, scheduler, partition_tma(moved, target, 0, (0, k * runs + run, work[2])), barrier)
+
+
+@cute.jit
+def load_tma(feed: Feed, tma: TmaLoad, scheduler: Any, work: tuple, k: Int32, stage: Int32, barrier: Any) -> None:
+    """By a whole warp."""
+    if cutlass.const_expr(feed.piece):
+        ragged, count, last = _pieces(feed, tma, work)
+        if ragged:
+            share, sharers = _share(feed, scheduler)
+            for first in cutlass.range_constexpr(0, ceil_div(feed.tile.shape[0], feed.piece), sharers):
+                line = cutlass.min((first + share) * feed.piece, last)
+                if first + share < count:
+                    _load_piece(feed, tma, scheduler, work, k, stage, barrier, line)
+        else:
+            _load_whole(feed, tma, scheduler, work, k, stage, barrier)
+    else:
+        _load_whole(feed, tma, scheduler, work, k, stage, barrier)
+
+
+def prefetch_tma(feed: Feed, tma: TmaLoad, scheduler: Any, work: tuple, k: Int32) -> None:
     """Into L2 only."""
-    cute.prefetch(tma[0], _own_share(feed, tma, scheduler, work, k, 0)[1])
+    _, source = partition_tma(tma.whole, feed.tile, 0, feed.coord(work, k), *_share(feed, scheduler))
+    cute.prefetch(tma.whole[0], source)
 
 
 @cute.jit

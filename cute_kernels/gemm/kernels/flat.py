@@ -17,8 +17,8 @@ def blocks_over(shape: tuple[Any, ...]) -> Int32:
     return Int32((threads + (_THREADS - 1)) // _THREADS)
 
 
-def launch_blocks(kernel: Any, blocks: Int32, dependent_launch: bool, stream: cuda.CUstream) -> None:
-    kernel.launch(grid=(blocks, 1, 1), block=(_THREADS, 1, 1), use_pdl=dependent_launch, stream=stream)
+def launch_blocks(kernel: Any, blocks: Int32, dependent_launch: bool, stream: cuda.CUstream, **options: Any) -> None:
+    kernel.launch(grid=(blocks, 1, 1), block=(_THREADS, 1, 1), use_pdl=dependent_launch, stream=stream, **options)
 
 
 def thread_coord(*shape: Any, first_block: Any = 0) -> list[Int32]:

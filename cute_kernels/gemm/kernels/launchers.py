@@ -11,7 +11,7 @@ from cute_kernels.device.dependent import follow_previous_kernel
 from cute_kernels.gemm.kernels.async_kernel import async_kernel
 from cute_kernels.gemm.kernels.epilogue import Epilogue
 from cute_kernels.gemm.kernels.feed import make_tma_load
-from cute_kernels.gemm.kernels.flat import blocks_over, launch_blocks, thread_coord
+from cute_kernels.gemm.kernels.flat import blocks_over, launch_blocks, run_at, thread_coord
 from cute_kernels.gemm.kernels.limbs import split_limbs as split_limbs
 from cute_kernels.gemm.kernels.mainloop import Mainloop
 from cute_kernels.gemm.kernels.mma import DenseMma
@@ -27,6 +27,7 @@ from cute_kernels.quant.kernels.mma import QuantMma
 from cute_kernels.quant.kernels.wgmma import QuantWgmma
 
 _COPY_LINES = 8  # that one thread copies an element of
+_PARTS_AT_ONCE = 16  # that a thread of `sum_parts` loads before it adds any
 
 
 def mainloop_of(spec: KernelSpec) -> type[Mainloop]:
@@ -127,29 +128,40 @@ def naive_gemm(
 def _sum_parts_kernel(
     functor: cutlass.Constexpr,
     dependent_launch: cutlass.Constexpr,
+    vector: cutlass.Constexpr,
     mParts: cute.Tensor,
     mOut: cute.Tensor,
     mBias: Any,
     mResidual: Any,
 ) -> None:
     rows, columns, batches = mOut.shape
-    column, row, batch = thread_coord(columns, rows, batches)
-    epilogue = Epilogue(functor, mOut, mBias, mResidual)
+    run, row, batch = thread_coord(columns // vector, rows, batches)
+    column, parts, halves = run * vector, mParts.shape[1], 2 if functor.mode == "gated" else 1
+    epilogue = Epilogue(functor, mOut, mBias, mResidual, vector)
     follow_previous_kernel(dependent_launch)
     if batch < batches:
         bias, residual = epilogue.fetch((row, column, batch))
-        total, up = Float32(0.0), Float32(0.0)
-        for part in cutlass.range(mParts.shape[1], unroll=16):
-            total += mParts[batch, part, row, column]
-            if cutlass.const_expr(functor.mode == "gated"):
-                up += mParts[batch, part, row, columns + column]
-        epilogue.store((row, column, batch), [total], (bias, [up] if functor.mode == "gated" else residual))
+        totals = cute.make_rmem_tensor((vector, halves), Float32)
+        values = cute.make_rmem_tensor((vector, halves, _PARTS_AT_ONCE), Float32)
+        totals.fill(0.0)
+        for first in cutlass.range(0, parts, _PARTS_AT_ONCE, unroll=1):
+            values.fill(0.0)
+            for half in cutlass.range_constexpr(halves):
+                mRest = cute.domain_offset((batch, first, row, half * columns + column), mParts)
+                for i in cutlass.range_constexpr(_PARTS_AT_ONCE):
+                    if i < parts - first:
+                        values[None, half, i].store(run_at(mRest, (0, i, 0, 0), vector).load())
+            for i in cutlass.range_constexpr(_PARTS_AT_ONCE):
+                totals.store(totals.load() + values[None, None, i].load())
+        sums = [[totals[i, half] for i in range(vector)] for half in range(halves)]
+        epilogue.store((row, column, batch), sums[0], (bias, sums[-1] if halves == 2 else residual))
 
 
 @cute.jit
 def sum_parts(
     functor: cutlass.Constexpr,
     dependent_launch: cutlass.Constexpr,
+    vector: cutlass.Constexpr,  # neighbouring outputs that one thread takes
     mParts: cute.Tensor,  # (batch, parts, rows, columns)
     mOut: cute.Tensor,
     mBias: Any,
@@ -157,8 +169,11 @@ def sum_parts(
     stream: cuda.CUstream,
 ) -> None:
     """Adds the parts of K in order, and finishes the sum."""
-    kernel = _sum_parts_kernel(functor, dependent_launch, mParts, mOut, mBias, mResidual)
-    launch_blocks(kernel, blocks_over(mOut.shape), dependent_launch, stream)
+    rows, columns, batches = mOut.shape
+    kernel = _sum_parts_kernel(functor, dependent_launch, vector, mParts, mOut, mBias, mResidual)
+    blocks = blocks_over((rows, columns // vector, batches))
+    # Without a number of blocks to aim for, the compiler saves registers by keeping few loads in flight.
+    launch_blocks(kernel, blocks, dependent_launch, stream, min_blocks_per_mp=1)
 
 
 def _copy_threads(mTarget: cute.Tensor) -> tuple[Any, ...]:

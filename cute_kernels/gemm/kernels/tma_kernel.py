@@ -13,7 +13,7 @@ from cute_kernels.device.handle import Handle
 from cute_kernels.device.ring import Cursor, Ring
 from cute_kernels.device.shared import SharedMemory
 from cute_kernels.gemm.kernels.epilogue import Epilogue
-from cute_kernels.gemm.kernels.feed import Feed, gather, load_tma, prefetch_tma, source_index
+from cute_kernels.gemm.kernels.feed import Feed, TmaLoad, gather, load_tma, prefetch_tma, source_index, tma_bytes
 from cute_kernels.gemm.kernels.limbs import leave_unless_chosen
 from cute_kernels.gemm.kernels.mainloop import Task
 from cute_kernels.gemm.kernels.row_store import RowStore
@@ -27,7 +27,7 @@ _LONE_EARLY_STAGES = 2
 
 class Producer(Handle):
     def __init__(
-        self, scheduler: Scheduler, ring: Ring, feeds: Sequence[Feed], tmas: Sequence[tuple], scales: tuple
+        self, scheduler: Scheduler, ring: Ring, feeds: Sequence[Feed], tmas: Sequence[TmaLoad], scales: tuple
     ) -> None:
         self.scheduler, self.ring, self.feeds, self.tmas = scheduler, ring, feeds, tmas
         self.scales = scales
@@ -39,7 +39,7 @@ class Producer(Handle):
             gather(feed, self.scales[feed.side], work, k, stage, cute.arch.lane_idx(), 32)
         if gathered:
             self.ring.expect_async_copies(stage)
-        self.ring.expect(stage, sum(feed.tile.bytes for feed in self.feeds[: len(self.tmas)]))
+        self.ring.expect(stage, sum(tma_bytes(*pair, work) for pair in zip(self.feeds, self.tmas, strict=False)))
 
     def load(self, work: tuple, k: Int32, stage: Int32, sealed: bool) -> None:
         """The sealed operands, which open the stage, or the others."""
@@ -65,8 +65,9 @@ class Producer(Handle):
         return job
 
     def prefetch_descriptors(self) -> None:
-        for atom, _ in self.tmas:
-            cpasync.prefetch_descriptor(atom)
+        for tma in self.tmas:
+            for atom, _ in filter(None, (tma.whole, tma.piece)):
+                cpasync.prefetch_descriptor(atom)
 
     @cute.jit
     def load_job(self, cursor: Cursor, job: Job) -> None:
