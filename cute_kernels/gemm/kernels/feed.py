@@ -118,7 +118,8 @@ def _pieces(feed: Feed, tma: TmaLoad, work: tuple) -> tuple[Any, Int32, Int32]:
     extent = feed.tile.shape[0]
     inside = cutlass.max(0, cutlass.min(tma.lines - work[feed.side] * extent, extent))
     lines = (inside + _SWIZZLED_LINES - 1) & -_SWIZZLED_LINES
-    return lines < extent, Int32(Uint32(lines + feed.piece - 1) // feed.piece), cutlass.max(0, lines - feed.piece)
+    ragged = lines <= extent - _SWIZZLED_LINES
+    return ragged, Int32(Uint32(lines + feed.piece - 1) // feed.piece), cutlass.max(0, lines - feed.piece)
 
 
 def tma_bytes(feed: Feed, tma: TmaLoad, work: tuple) -> Any:
