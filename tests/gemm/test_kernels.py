@@ -113,7 +113,7 @@ def test_odd_sizes(config):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", cases({name: config for name, config in CONFIGS.items() if "wgmma" in name}))
-def test_every_length_of_a_ragged_tile(config):
+def test_ragged_tiles_of_many_lengths(config):
     x, weight = randn(530, 1024), randn(560, 1024)
     nans = torch.full((2048, 1024), torch.nan, dtype=BF16, device="cuda")
     for m in range(1, 530, 7):

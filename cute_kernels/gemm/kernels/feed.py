@@ -49,8 +49,8 @@ class Feed(Handle):
 
     @property
     def piece(self) -> int:
-        """The lines in each of a ragged tile's two pieces, or 0 if it comes whole."""
-        return round_up(self.tile.shape[0] // 2, _SWIZZLED_LINES) * self.trims
+        """The lines in each of a ragged tile's two pieces."""
+        return round_up(self.tile.shape[0] // 2, _SWIZZLED_LINES)
 
     def allocate(self, memory: SharedMemory) -> "Feed":
         return replace(self, tile=self.tile.allocate(memory))
@@ -93,7 +93,7 @@ def make_tma_load(feed: Feed, tensor: cute.Tensor, sharers: int) -> TmaLoad:
         whole = make_tma(op, cute.make_tensor(tensor.iterator, layout), feed.tile, sharers=sharers)
     else:
         whole = make_tma(op, tensor, feed.tile, feed.whole_runs, sharers)
-    if not feed.piece:
+    if not feed.trims:
         return TmaLoad(whole, None, None)
     return TmaLoad(whole, make_tma(op, tensor, _piece_tile(feed)), tensor.shape[0])
 
@@ -124,7 +124,7 @@ def _pieces(feed: Feed, tma: TmaLoad, work: tuple) -> tuple[Any, Int32, Int32]:
 
 def tma_bytes(feed: Feed, tma: TmaLoad, work: tuple) -> Any:
     """What `load_tma` delivers to a block, its sharers' part included."""
-    if not feed.piece:
+    if not feed.trims:
         return feed.tile.bytes
     ragged, count, _ = _pieces(feed, tma, work)
     return where(ragged, count * (feed.piece * feed.tile.shape[1] * feed.tile.item_bytes), Int32(feed.tile.bytes))
@@ -158,7 +158,7 @@ def _load_piece(
 @cute.jit
 def load_tma(feed: Feed, tma: TmaLoad, scheduler: Any, work: tuple, k: Int32, stage: Int32, barrier: Any) -> None:
     """By a whole warp."""
-    if cutlass.const_expr(feed.piece):
+    if cutlass.const_expr(feed.trims):
         ragged, count, last = _pieces(feed, tma, work)
         if ragged:
             share, sharers = _share(feed, scheduler)

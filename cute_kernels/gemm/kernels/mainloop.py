@@ -54,7 +54,7 @@ class Mainloop(Handle):
     def feeds(spec: KernelSpec, b: cute.Tensor, a: cute.Tensor, groups: cute.Tensor | None) -> list[Feed]:
         """One for each of the tensors, in their order."""
         rows, columns, k = spec.tile
-        gathers = spec.scaling is not None and spec.scaling.blocks  # which leaves the producer no time for pieces
+        gathers = spec.scaling is not None and spec.scaling.blocks  # such products are slower with pieces
         feeds = []
         for tensor, size, side in ((b, columns, 1), (a, rows, 0)):
             major = contiguous_mode(tensor) or 0
