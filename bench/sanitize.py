@@ -26,6 +26,7 @@ _PACKED = [
     GemmConfig("wgmma", (32, 64, 128), stages=2, split_k=2),
     GemmConfig("wgmma", (128, 256, 128), stages=2, persistent=True),
 ]
+_NARROWING = [GemmConfig("wgmma", (96, 64, 64), stages=2, swap=True, persistent=on) for on in (False, True)]
 _STREAM_K = [GemmConfig("wgmma", (64, 128, 128), stages=2, persistent=on, stream_k=True) for on in (False, True)]
 
 
@@ -46,6 +47,8 @@ def _products() -> None:
         ck.gated_linear(x, operand)
     ck.linear(_random(1100, 64), _random(1096, 64), config=_runnable(_DENSE)[-1])  # several tiles for each block
     ck.linear(_random(300, 712), weight, config=GemmConfig("mma", split_k=2))  # enough outputs to sum in runs
+    for config in _runnable(_NARROWING):
+        ck.linear(_random(140, 712), weight, residual=_random(140, 288), config=config)
     ck.linear(_random(5, 131), ck.quantize(_random(67, 131)))
     packed.dequantize()
     for config in _runnable(_STREAM_K):

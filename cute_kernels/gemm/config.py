@@ -8,16 +8,17 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
-from cute_kernels.gemm.spec import LIMB_CHUNK, LIMBS, SCALE_BLOCK, KernelSpec, Scaling, most_cluster_parts
+from cute_kernels.gemm.spec import LIMB_CHUNK, LIMBS, SCALE_BLOCK, WIDTH_STEP, KernelSpec, Scaling, most_cluster_parts
 from cute_kernels.quant.format import TILE_COLUMNS, Format
 from cute_kernels.runtime.hardware import Gpu
-from cute_kernels.runtime.views import ceil_div
+from cute_kernels.runtime.views import ceil_div, round_up
 from layouts import Swizzle
 
 KERNELS = ("wgmma", "mma", "simt", "naive")
 MOST_STAGES = 32
 MOST_PARTS = 1024
 MOST_INT32_TERMS = (1 << 17) - 1  # products of int8 codes whose sum cannot overflow
+COARSE_M, _COARSE_STEP = range(129, 513), 64  # where arithmetic counts, and so many M share a config
 _SWIZZLES = [Swizzle(bits, 4, 3) for bits in range(4)]
 _TUPLE_LENGTHS = {"tile": 3, "warps": 3, "cluster": 2}
 
@@ -108,6 +109,16 @@ def oriented(values: Any, swap: bool | None) -> Any:
     return (values[1], values[0], *values[2:]) if swap else tuple(values)
 
 
+def _spare_columns(config: GemmConfig, problem: Problem) -> int:
+    assert config.tile
+    if config.kernel != "wgmma" or not config.swap or problem.m not in COARSE_M or problem.transposed[0]:
+        return 0
+    if problem.item_bytes == 4 or (problem.scaling and problem.scaling.integer):  # their wgmmas come in fewer widths
+        return 0
+    tiles = ceil_div(round_up(problem.m, _COARSE_STEP), config.tile[0])
+    return round_up(ceil_div(_COARSE_STEP, tiles), WIDTH_STEP) - WIDTH_STEP
+
+
 def make_spec(config: GemmConfig, problem: Problem) -> KernelSpec:
     """For a complete config. Nothing is checked here: see `objection`."""
     assert config.kernel and config.tile and config.stages and config.split_k and config.cluster
@@ -130,6 +141,7 @@ def make_spec(config: GemmConfig, problem: Problem) -> KernelSpec:
         swap=bool(config.swap),
         teams=config.teams or 1,
         stream_k=bool(config.stream_k),
+        spare_columns=_spare_columns(config, problem),
         scaling=scaling,
         limbs=limbs,
         promotes=limbs or not whole_sums,

@@ -10,7 +10,7 @@ import math
 
 from cute_kernels.gemm.config import Problem, oriented
 from cute_kernels.gemm.rates import RATES
-from cute_kernels.gemm.spec import LIMBS, KernelSpec
+from cute_kernels.gemm.spec import LIMBS, WIDTH_STEP, KernelSpec
 from cute_kernels.gemm.tails import share_tails
 from cute_kernels.runtime.hardware import Gpu
 from cute_kernels.runtime.views import ceil_div, round_up
@@ -62,6 +62,8 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
 
     # In cycles of one stage. Narrow wgmmas wait for shared memory.
     instructions, width = spec.stage_instructions, spec.padded_columns
+    if spec.spare_columns:
+        width = max(round_up(ceil_div(sizes[1], counts[1]), WIDTH_STEP), spec.widths[-1])
     tensor = instructions * (width / 2 if spec.weights or spec.kernel != "wgmma" else max(width / 2, 16 + width / 4))
     decode = instructions * 16
     weight_bytes = problem.weights.bits / 8 if problem.weights else problem.item_bytes
@@ -69,7 +71,7 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
     saved = sum(lines[side] * (1 - 1 / spec.multicast[1 - side]) for side in (0, 1))
     megabytes = problem.batches * problem.k * (problem.n * weight_bytes + problem.m * problem.item_bytes) * 1e-6
     megabytes += problem.batches * problem.m * problem.n * 2e-6
-    outputs = rows * width * 1e-4
+    outputs = rows * spec.padded_columns * 1e-4
     room, arithmetic = slots(problem.gpu, cluster, spec.blocks), stages * (tensor + decode)
     crowded = total + min(total, problem.gpu.processors) > room
     # Megabytes that blocks on both halves of L2 are likely to read, and that then cross between the halves.

@@ -17,6 +17,7 @@ _MOST_CLUSTER_BLOCKS = 8
 _BARRIERS_AND_PADDING = 1536  # bytes
 _REGISTERS_PER_LANE = 512  # of one of a multiprocessor's four schedulers
 SCALE_BLOCK = 128  # the K that one fp8 or int8 block scale covers, and the N of a weight's
+WIDTH_STEP = 8  # of a wgmma's columns
 LIMBS, LIMB_CHUNK = 3, 32  # an fp32 operand is stored as three bf16 limbs, which take turns every 32 of K
 
 
@@ -72,6 +73,7 @@ class KernelSpec:
     gated: bool = False  # a tile takes runs of `gate_run` from the weight's two halves in turn
     teams: int = 1  # of `warps` each, which take tiles in turn
     stream_k: bool = False  # idle blocks multiply the ends of the last wave's K
+    spare_columns: int = 0  # the most that a tile may give up at run time, so that the tiles share M evenly
     blocks: int = 1  # meant to share a multiprocessor
     vector: int = 1  # elements in a plain store
     whole_runs: bool = False  # K is a multiple of 128 bytes, so one TMA box can hold several runs
@@ -93,6 +95,11 @@ class KernelSpec:
     @property
     def padded_columns(self) -> int:
         return max(self.tile[1], 8)
+
+    @property
+    def widths(self) -> range:
+        """The numbers of columns that there is a main loop for, from the tile's down."""
+        return range(self.tile[1], self.tile[1] - self.spare_columns - 1, -WIDTH_STEP)
 
     @property
     def weight_side(self) -> int:

@@ -21,6 +21,7 @@ from cute_kernels.gemm.kernels import describe
 from cute_kernels.gemm.kernels.launchers import mainloop_of, operand_type
 from cute_kernels.gemm.kernels.mainloop import Task
 from cute_kernels.gemm.kernels.row_store import RowStore
+from cute_kernels.gemm.kernels.scheduler import Work
 from cute_kernels.gemm.kernels.tma_store import staging_tile
 from cute_kernels.quant.format import PACKING, RECORD_ORDER
 from cute_kernels.quant.kernels.stage import lane_code_offset, lane_record_index
@@ -78,7 +79,7 @@ def mainloop_reads(spec, a, b):
 
     def one_stage(lane):
         gains = cute.make_rmem_tensor((spec.tile[0],), Float32)
-        mainloop = kind(Task(spec, tiles, (0, 0, 0), (gains, None)))
+        mainloop = kind(Task(spec, tiles, Work(0, 0, 0, None), (gains, None)))
         if spec.kernel == "simt":
             mainloop.accumulators = [0.0] * spec.accumulators
         return list(mainloop.issue(1)) if spec.weights and spec.kernel == "wgmma" else mainloop.multiply(1)

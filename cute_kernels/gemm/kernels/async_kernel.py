@@ -15,11 +15,11 @@ from cute_kernels.gemm.kernels.feed import Feed, gather, load_async
 from cute_kernels.gemm.kernels.limbs import leave_unless_chosen
 from cute_kernels.gemm.kernels.mainloop import Task
 from cute_kernels.gemm.kernels.row_store import RowStore
-from cute_kernels.gemm.kernels.scheduler import Extent, Scheduler
+from cute_kernels.gemm.kernels.scheduler import Extent, Scheduler, Work
 
 
 @cute.jit
-def _fill(scheduler: Scheduler, feeds: Sequence[Feed], sources: Any, work: tuple, k: Int32, cursor: Cursor) -> None:
+def _fill(scheduler: Scheduler, feeds: Sequence[Feed], sources: Any, work: Work, k: Int32, cursor: Cursor) -> None:
     if k < scheduler.k_end:
         for i in cutlass.range_constexpr(len(feeds)):
             threads = 32 * scheduler.spec.math_warps

@@ -12,6 +12,7 @@ from cute_kernels.device import ptx
 from cute_kernels.device.functors import where
 from cute_kernels.device.handle import Handle
 from cute_kernels.device.shared import SharedMemory, SharedTile
+from cute_kernels.gemm.kernels.scheduler import Work
 from cute_kernels.runtime.views import ceil_div, round_up
 
 _EVICT_FIRST = 0x12F0000000000000  # what `createpolicy.fractional.L2::evict_first` gives
@@ -55,8 +56,8 @@ class Feed(Handle):
     def allocate(self, memory: SharedMemory) -> "Feed":
         return replace(self, tile=self.tile.allocate(memory))
 
-    def coord(self, work: tuple[Int32, Int32, Int32], k: Int32) -> tuple[Any, Any, Any]:
-        return work[self.side], k // self.k_tiles_per_tile if self.k_tiles_per_tile else 0, work[2]
+    def coord(self, work: Work, k: Int32) -> tuple[Any, Any, Any]:
+        return work[self.side], k // self.k_tiles_per_tile if self.k_tiles_per_tile else 0, work.batch
 
 
 def make_tma(op: Any, tensor: cute.Tensor, tile: SharedTile, whole_runs: bool = False, sharers: int = 1) -> tuple:
@@ -98,6 +99,11 @@ def make_tma_load(feed: Feed, tensor: cute.Tensor, sharers: int) -> TmaLoad:
     return TmaLoad(whole, make_tma(op, tensor, _piece_tile(feed)), tensor.shape[0])
 
 
+def moved(tma: tuple, origin: tuple) -> tuple:
+    """With its tiles counted from the element at `origin`."""
+    return tma[0], cute.domain_offset(origin, tma[1])
+
+
 def partition_tma(tma: tuple, tile: SharedTile, stage: Any, coord: tuple, share: Any = 0, sharers: int = 1) -> tuple:
     """(shared, global) operands for `cute.copy`: this block's share of the tile at `coord`."""
     atom, coords = tma
@@ -113,16 +119,16 @@ def _share(feed: Feed, scheduler: Any) -> tuple[Any, int]:
     return scheduler.place[1 - feed.side] if sharers > 1 else 0, sharers
 
 
-def _pieces(feed: Feed, tma: TmaLoad, work: tuple) -> tuple[Any, Int32, Int32]:
+def _pieces(feed: Feed, tma: TmaLoad, work: Work) -> tuple[Any, Int32, Int32]:
     """Whether the tile is ragged, and if so its pieces and the line where the last starts."""
     extent = feed.tile.shape[0]
-    inside = cutlass.max(0, cutlass.min(tma.lines - work[feed.side] * extent, extent))
+    inside = cutlass.max(0, cutlass.min(tma.lines - work.first(feed.side, extent), extent))
     lines = (inside + _SWIZZLED_LINES - 1) & -_SWIZZLED_LINES
     ragged = lines <= extent - _SWIZZLED_LINES
     return ragged, Int32(Uint32(lines + feed.piece - 1) // feed.piece), cutlass.max(0, lines - feed.piece)
 
 
-def tma_bytes(feed: Feed, tma: TmaLoad, work: tuple) -> Any:
+def tma_bytes(feed: Feed, tma: TmaLoad, work: Work) -> Any:
     """What `load_tma` delivers to a block, its sharers' part included."""
     if not feed.trims:
         return feed.tile.bytes
@@ -137,26 +143,32 @@ def _request(feed: Feed, tma: tuple, scheduler: Any, operands: tuple, barrier: A
     cute.copy(tma[0], operands[1], operands[0], tma_bar_ptr=barrier, **options)
 
 
-def _load_whole(feed: Feed, tma: TmaLoad, scheduler: Any, work: tuple, k: Int32, stage: Int32, barrier: Any) -> None:
-    operands = partition_tma(tma.whole, feed.tile, stage, feed.coord(work, k), *_share(feed, scheduler))
-    _request(feed, tma.whole, scheduler, operands, barrier)
+def _whole(feed: Feed, tma: TmaLoad, scheduler: Any, work: Work, k: Int32, stage: Any) -> tuple:
+    whole, coord = tma.whole, feed.coord(work, k)
+    if work.narrows(feed.side):  # the lines past its width are the next tile's
+        whole, coord = moved(whole, (work.first(feed.side, feed.tile.shape[0]), 0, 0)), (0, *coord[1:])
+    return partition_tma(whole, feed.tile, stage, coord, *_share(feed, scheduler))
+
+
+def _load_whole(feed: Feed, tma: TmaLoad, scheduler: Any, work: Work, k: Int32, stage: Int32, barrier: Any) -> None:
+    _request(feed, tma.whole, scheduler, _whole(feed, tma, scheduler, work, k, stage), barrier)
 
 
 def _load_piece(
-    feed: Feed, tma: TmaLoad, scheduler: Any, work: tuple, k: Int32, stage: Int32, barrier: Any, line: Int32
+    feed: Feed, tma: TmaLoad, scheduler: Any, work: Work, k: Int32, stage: Int32, barrier: Any, line: Int32
 ) -> None:
     assert tma.piece is not None
-    tile, (atom, coords) = feed.tile, tma.piece
-    moved = atom, cute.domain_offset((work[feed.side] * tile.shape[0] + line, 0, 0), coords)
+    tile = feed.tile
+    piece = moved(tma.piece, (work.first(feed.side, tile.shape[0]) + line, 0, 0))
     runs = tile.shape[1] // tile.run
     for run in range(runs):
         offset = stage * tile.stage_bytes + (run * tile.shape[0] + line) * (tile.run * tile.item_bytes)
         target = replace(_piece_tile(feed), base=tile.base + cute.assume(offset, tile.align))
-        _request(feed, moved, scheduler, partition_tma(moved, target, 0, (0, k * runs + run, work[2])), barrier)
+        _request(feed, piece, scheduler, partition_tma(piece, target, 0, (0, k * runs + run, work.batch)), barrier)
 
 
 @cute.jit
-def load_tma(feed: Feed, tma: TmaLoad, scheduler: Any, work: tuple, k: Int32, stage: Int32, barrier: Any) -> None:
+def load_tma(feed: Feed, tma: TmaLoad, scheduler: Any, work: Work, k: Int32, stage: Int32, barrier: Any) -> None:
     """By a whole warp."""
     if cutlass.const_expr(feed.trims):
         ragged, count, last = _pieces(feed, tma, work)
@@ -172,21 +184,20 @@ def load_tma(feed: Feed, tma: TmaLoad, scheduler: Any, work: tuple, k: Int32, st
         _load_whole(feed, tma, scheduler, work, k, stage, barrier)
 
 
-def prefetch_tma(feed: Feed, tma: TmaLoad, scheduler: Any, work: tuple, k: Int32) -> None:
+def prefetch_tma(feed: Feed, tma: TmaLoad, scheduler: Any, work: Work, k: Int32) -> None:
     """Into L2 only."""
-    _, source = partition_tma(tma.whole, feed.tile, 0, feed.coord(work, k), *_share(feed, scheduler))
-    cute.prefetch(tma.whole[0], source)
+    cute.prefetch(tma.whole[0], _whole(feed, tma, scheduler, work, k, 0)[1])
 
 
 @cute.jit
 def gather(
-    feed: Feed, tensor: cute.Tensor, work: tuple, k: Int32, stage: Int32, thread: Int32, threads: cutlass.Constexpr
+    feed: Feed, tensor: cute.Tensor, work: Work, k: Int32, stage: Int32, thread: Int32, threads: cutlass.Constexpr
 ) -> None:
     """Scales (blocks of lines, runs of K) with any strides, one at a time. Past the tensor's end, the last repeats."""
     entries, runs = feed.tile.shape
     for first in cutlass.range_constexpr(0, entries * runs, threads):
         entry, run = (first + thread) % entries, (first + thread) // entries
-        block = cutlass.min((work[feed.side] * entries + entry) * feed.granule // feed.block, tensor.shape[0] - 1)
+        block = cutlass.min((work.first(feed.side, entries) + entry) * feed.granule // feed.block, tensor.shape[0] - 1)
         source = tensor.iterator + cute.crd2idx(
             (block, cutlass.min(k * runs + run, tensor.shape[1] - 1)), tensor.layout
         )
@@ -195,9 +206,7 @@ def gather(
 
 
 @cute.jit
-def load_async(
-    feed: Feed, tensor: cute.Tensor, work: tuple, k: Int32, stage: Int32, threads: cutlass.Constexpr
-) -> None:
+def load_async(feed: Feed, tensor: cute.Tensor, work: Work, k: Int32, stage: Int32, threads: cutlass.Constexpr) -> None:
     """By all threads, 16 bytes at a time. Whatever lies outside the tensor becomes zero."""
     tile = feed.tile
     along, across = tile.contiguous, 1 - tile.contiguous

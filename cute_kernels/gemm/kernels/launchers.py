@@ -79,7 +79,9 @@ def gemm(
     outputs = extent, mOut, mBias, mResidual, (mRowScales, mColumnScales), mRange
     if cutlass.const_expr(spec.tma):
         tmas = [make_tma_load(f, s, spec.multicast[1 - f.side]) for f, s in zip(feeds, sources, strict=False)]
-        store_tmas = make_store_tmas(spec, mOut, mResidual) if cutlass.const_expr(spec.store_rounds) else None
+        store_tmas = (
+            make_store_tmas(spec, mOut, mResidual, extent.width) if cutlass.const_expr(spec.store_rounds) else None
+        )
         kernel = tma_kernel(spec, functor, mainloop, feeds, tmas, store_tmas, *outputs, mTails, patience)
     else:
         kernel = async_kernel(spec, functor, mainloop, feeds, (*sources, mRowScales, mColumnScales), *outputs)

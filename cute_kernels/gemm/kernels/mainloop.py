@@ -1,5 +1,6 @@
 """What every main loop has in common: accumulators, their place in the tile, and the walk along K."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,8 @@ from cute_kernels.device.handle import Handle
 from cute_kernels.device.ring import Cursor, Ring
 from cute_kernels.device.shared import Coord, SharedTile
 from cute_kernels.gemm.kernels.feed import Feed, contiguous_mode
-from cute_kernels.gemm.kernels.scheduler import Turns
-from cute_kernels.gemm.spec import KernelSpec
+from cute_kernels.gemm.kernels.scheduler import Turns, Work
+from cute_kernels.gemm.spec import WIDTH_STEP, KernelSpec
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Task:
 
     spec: KernelSpec
     tiles: Sequence[SharedTile]  # of `feeds`
-    work: tuple  # (row tile, column tile, batch)
+    work: Work
     scales: tuple  # in global memory, for the rows and for the columns
 
 
@@ -46,6 +47,7 @@ class Mainloop(Handle):
         )
         self.origin = tuple(index * size for index, size in zip(self.warp, self.warp_tile, strict=True))
         self.row_tiles, self.column_tiles = self.warp_tile[0] // 16, self.warp_tile[1] // 8
+        self.columns = self.warp_tile[1]  # that it multiplies
         self.accumulators = cute.make_rmem_tensor(spec.accumulators, Float32)
         self.accumulators.fill(0.0)
         self.sums = self.accumulators  # what the tensor cores add to
@@ -93,13 +95,16 @@ class Mainloop(Handle):
         """After the last stage."""
 
     @cute.jit
-    def run(self, ring: Ring, cursor: Cursor, k_tiles: Int32, turns: Turns | None) -> None:
+    def walk(self, ring: Ring, cursor: Cursor, k_tiles: Int32, turns: Turns | None) -> None:
         for _ in cutlass.range(k_tiles, unroll=1):
             ring.wait_full(cursor)
             self.multiply(cursor.stage)
             cute.arch.sync_warp()
             ring.release(cursor.stage)
             cursor.advance()
+
+    def run(self, ring: Ring, cursor: Cursor, k_tiles: Int32, turns: Turns | None) -> None:
+        self.walk(ring, cursor, k_tiles, turns)
         self.finish()
 
 
@@ -109,6 +114,7 @@ class WarpgroupMainloop(Mainloop):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self.warpgroup = self.warp[0] // 4
+        self.width = task.work.width
         if self.spec.weights is None:  # in shared memory, a wgmma's 64 rows are neighbours
             self.origin = (self.warpgroup * 4 * self.warp_tile[0] + self.warp[0] % 4 * 16, 0, self.origin[2])
             self.row_step = 64
@@ -118,7 +124,7 @@ class WarpgroupMainloop(Mainloop):
         majors = [OperandMajorMode.K if tile.contiguous else OperandMajorMode.MN for tile in (self.a, self.b)]
         if source is warpgroup.OperandSource.RMEM:
             majors[0] = OperandMajorMode.K
-        shape = (64, self.spec.tile[1], mma_depth(self.dtype))
+        shape = (64, self.columns, mma_depth(self.dtype))
         types: tuple[Any, ...]
         if self.dtype.width == 8:
             op, types = warpgroup.MmaI8Op if self.dtype is Int8 else warpgroup.MmaF8Op, (self.dtype, self.dtype)
@@ -131,7 +137,7 @@ class WarpgroupMainloop(Mainloop):
     def descriptors(self, mma: cute.TiledMma, operand: str, stage: Int32) -> cute.Tensor:
         """(descriptor, instructions along rows or columns, steps) of this warpgroup's part of a stage."""
         tile, size, index = (
-            (self.a, 4 * self.warp_tile[0], self.warpgroup) if operand == "A" else (self.b, self.spec.tile[1], 0)
+            (self.a, 4 * self.warp_tile[0], self.warpgroup) if operand == "A" else (self.b, self.columns, 0)
         )
         sPart = cute.local_tile(tile.tensor(), (size, self.warp_tile[2]), (None, None, None))
         tCs = getattr(mma.get_slice(0), f"partition_{operand}")(sPart)
@@ -154,8 +160,14 @@ class WarpgroupMainloop(Mainloop):
             if batch == 0:
                 ring.release(previous, previous >= 0)
 
+    def narrower(self) -> "WarpgroupMainloop":
+        """On the same accumulators."""
+        loop = copy.copy(self)
+        loop.columns -= WIDTH_STEP
+        return loop
+
     @cute.jit
-    def run(self, ring: Ring, cursor: Cursor, k_tiles: Int32, turns: Turns | None) -> None:
+    def walk(self, ring: Ring, cursor: Cursor, k_tiles: Int32, turns: Turns | None) -> None:
         previous = Int32(-1)
         for _ in cutlass.range(k_tiles, unroll=1):
             ring.wait_full(cursor)
@@ -166,6 +178,18 @@ class WarpgroupMainloop(Mainloop):
             turns.pass_on()  # type: ignore[union-attr]
         warpgroup.wait_group(0)
         ring.release(previous)
+
+    @cute.jit
+    def walk_at_width(self, ring: Ring, cursor: Cursor, k_tiles: Int32, turns: Turns | None) -> None:
+        if cutlass.const_expr(self.columns == self.spec.widths[-1]):
+            self.walk(ring, cursor, k_tiles, turns)
+        elif self.width == self.columns:
+            self.walk(ring, cursor, k_tiles, turns)
+        else:
+            self.narrower().walk_at_width(ring, cursor, k_tiles, turns)
+
+    def run(self, ring: Ring, cursor: Cursor, k_tiles: Int32, turns: Turns | None) -> None:
+        self.walk_at_width(ring, cursor, k_tiles, turns)
         self.finish()
 
 

@@ -39,7 +39,7 @@ class LineScales(Handle):
 
     def __init__(self, loop: Mainloop, task: Task) -> None:
         def fetch(side: int, offset: Int32) -> Float32:
-            line = task.work[side] * task.spec.tile[side] + loop.origin[side] + offset
+            line = task.work.first(side, task.spec.tile[side]) + loop.origin[side] + offset
             return task.scales[side][cutlass.min(line, task.scales[side].shape[0] - 1), 0]
 
         self.rows = [FragS([fetch(0, i * loop.row_step + FragS.row(v)) for v in (0, 1)]) for i in range(loop.row_tiles)]
@@ -98,7 +98,7 @@ class Promoting(Mainloop):
 
     def add(self, row_tiles: Iterable[int], sums: cute.Tensor, factors: Factors | None, fresh: bool = False) -> None:
         """Adds `sums`, which holds these row tiles, to the accumulators, or with `fresh`, puts them there."""
-        for (slot, i), j in itertools.product(enumerate(row_tiles), range(self.column_tiles)):
+        for (slot, i), j in itertools.product(enumerate(row_tiles), range(self.columns // 8)):
             total, part = self.fragment(i, j), self.fragment(slot, j, sums)
             for value in range(4):
                 term, before = Float32(part.values[value]), total.values[value]
@@ -121,7 +121,7 @@ class Int8Wgmma(Promoting, DenseWgmma):
 class PromotingWgmma(Promoting, DenseWgmma):
     """A warpgroup waits for each run, and the tensor cores serve another warpgroup meanwhile."""
 
-    run = Mainloop.run
+    walk = Mainloop.walk
 
     def terms(self, run: int) -> list[tuple[int, int]]:
         """The steps of a and of b that a run multiplies."""

@@ -20,7 +20,7 @@ from cute_kernels.device.ring import Place, Ring
 from cute_kernels.device.shared import SharedMemory
 from cute_kernels.gemm.kernels.epilogue import Coord3, Epilogue
 from cute_kernels.gemm.kernels.mainloop import Mainloop
-from cute_kernels.gemm.kernels.scheduler import Scheduler
+from cute_kernels.gemm.kernels.scheduler import Scheduler, Work
 from cute_kernels.runtime.views import ceil_div
 
 _MATH_BARRIER = 1
@@ -94,18 +94,20 @@ class RowStore(Handle):
     def item(self, index: Int32) -> Int32:
         return self.scheduler.part * self.share + index if self.parts > 1 else index
 
-    def coord(self, work: Coord3, index: Int32) -> Coord3:
+    def coord(self, work: Work, index: Int32) -> Coord3:
         """In the output, and outside it for an index past the end of this block's share."""
         row, column = self.place(self.item(index))
         inside = (index < self.share) & (self.item(index) < self.items)
-        row = Int32(cutlass.select_(inside, work[0] * self.spec.out_tile[0] + row, self.epilogue.out.shape[0]))
-        return row, work[1] * self.spec.out_tile[1] + column, self.scheduler.output_batch(work[2])
+        if work.width is not None:
+            inside &= column < work.width
+        row = Int32(cutlass.select_(inside, work.first(0, self.spec.out_tile[0]) + row, self.epilogue.out.shape[0]))
+        return row, work.first(1, self.spec.out_tile[1]) + column, self.scheduler.output_batch(work.batch)
 
-    def prepare(self, work: Coord3) -> None:
+    def prepare(self, work: Work) -> None:
         """Before the main loop."""
         self.epilogue.prefetch(self.coord(work, cute.arch.thread_idx()[0]))
 
-    def finish(self, work: Coord3, first: Int32) -> None:
+    def finish(self, work: Work, first: Int32) -> None:
         indices = self.indices(first)
         fetched = [self.epilogue.fetch(self.coord(work, index)) for index in indices]
         if self.parts > 1:
@@ -120,7 +122,7 @@ class RowStore(Handle):
             self.epilogue.store(self.coord(work, index), values, (bias, up[0] if up else residual))
 
     @cute.jit
-    def run(self, mainloop: Mainloop, work: Coord3, turn: Any) -> None:
+    def run(self, mainloop: Mainloop, work: Work, turn: Any) -> None:
         """By all math warps. The block's other warps must call `stand_by`."""
         thread, stride = cute.arch.thread_idx()[0], self.threads * self.unroll
         cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=self.threads)  # the stages are free now

@@ -8,7 +8,7 @@ from cutlass import Boolean, Int32, Uint32
 
 from cute_kernels.device.functors import where
 from cute_kernels.device.handle import Handle
-from cute_kernels.gemm.spec import KernelSpec
+from cute_kernels.gemm.spec import WIDTH_STEP, KernelSpec
 
 _TURN_BARRIERS = 2  # and the next
 
@@ -27,21 +27,42 @@ class Extent(NamedTuple):
     k_tiles: Int32
     band: Int32  # units are taken in bands of this many rows, so that blocks running together share L2 lines
     tail: Int32  # with stream-K, the tiles of K that a helper takes from a block of the last wave
+    width: Int32 | None  # the columns that each tile takes, if the kernel has a choice
 
     @staticmethod
     def of(spec: KernelSpec, b: cute.Tensor, shape: tuple[Any, Any], band: Int32, tail: Int32) -> "Extent":
         rows, columns = (cute.ceil_div(shape[mode], spec.out_tile[mode] * spec.multicast[mode]) for mode in (0, 1))
-        return Extent(rows, columns, b.shape[2], cute.ceil_div(b.shape[1], spec.tile[2]), band, tail)
+        width = None
+        if spec.spare_columns:
+            steps = cute.ceil_div(shape[1], columns * spec.multicast[1] * WIDTH_STEP)
+            width = cutlass.max(steps * WIDTH_STEP, spec.widths[-1])
+        return Extent(rows, columns, b.shape[2], cute.ceil_div(b.shape[1], spec.tile[2]), band, tail, width)
 
     def units(self) -> Int32:
         return self.row_units * self.column_units * self.batches
+
+
+class Work(NamedTuple):
+    """A tile of the output."""
+
+    row: Int32  # among the tiles, like `column`
+    column: Int32
+    batch: Int32
+    width: Any  # see `Extent`
+
+    def narrows(self, side: int) -> bool:
+        return side == 1 and self.width is not None
+
+    def first(self, side: int, extent: int) -> Int32:
+        """Its first row or column, where a whole tile has `extent` of them."""
+        return (self.row, self.column)[side] * (self.width if self.narrows(side) else extent)
 
 
 class Job(NamedTuple):
     """One run of a main loop: over all of a block's K, or over its head or its tail."""
 
     unit: Int32
-    work: tuple[Int32, Int32, Int32]
+    work: Work
     k_begin: Int32
     k_end: Int32
     head: Any = False
@@ -99,15 +120,17 @@ class Scheduler(Handle):
         """Among the last wave's units."""
         return job.unit - self.waves * self.step
 
-    def tile(self, unit: Int32) -> tuple[Int32, Int32, Int32]:
-        """(row tile, column tile, batch)"""
-        rows, columns, _, _, band, _ = (Uint32(size) for size in self.extent)
+    def tile(self, unit: Int32) -> Work:
+        extent = self.extent
+        rows, columns, band = Uint32(extent.row_units), Uint32(extent.column_units), Uint32(extent.band)
         batch, index = Uint32(unit) // (rows * columns), Uint32(unit) % (rows * columns)
         top, index = index // (band * columns) * band, index % (band * columns)
         height = cutlass.min(band, rows - top)
         row, column = Int32(top + index % height), Int32(index // height)
         multicast = self.spec.multicast
-        return row * multicast[0] + self.place[0], column * multicast[1] + self.place[1], Int32(batch)
+        return Work(
+            row * multicast[0] + self.place[0], column * multicast[1] + self.place[1], Int32(batch), extent.width
+        )
 
     def output_batch(self, batch: Int32) -> Int32:
         """Parts of K that no cluster sums each go to a batch of their own."""

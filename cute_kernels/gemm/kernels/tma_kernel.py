@@ -17,7 +17,7 @@ from cute_kernels.gemm.kernels.feed import Feed, TmaLoad, gather, load_tma, pref
 from cute_kernels.gemm.kernels.limbs import leave_unless_chosen
 from cute_kernels.gemm.kernels.mainloop import Task
 from cute_kernels.gemm.kernels.row_store import RowStore
-from cute_kernels.gemm.kernels.scheduler import Extent, Job, Scheduler, Turns
+from cute_kernels.gemm.kernels.scheduler import Extent, Job, Scheduler, Turns, Work
 from cute_kernels.gemm.kernels.tails import Handover
 from cute_kernels.gemm.kernels.tma_store import TmaStore
 
@@ -33,7 +33,7 @@ class Producer(Handle):
         self.scales = scales
         self.reads_early = any(feed.sealed for feed in feeds)
 
-    def open(self, work: tuple, k: Int32, stage: Int32) -> None:
+    def open(self, work: Work, k: Int32, stage: Int32) -> None:
         gathered = self.feeds[len(self.tmas) :]
         for feed in gathered:
             gather(feed, self.scales[feed.side], work, k, stage, cute.arch.lane_idx(), 32)
@@ -41,7 +41,7 @@ class Producer(Handle):
             self.ring.expect_async_copies(stage)
         self.ring.expect(stage, sum(tma_bytes(*pair, work) for pair in zip(self.feeds, self.tmas, strict=False)))
 
-    def load(self, work: tuple, k: Int32, stage: Int32, sealed: bool) -> None:
+    def load(self, work: Work, k: Int32, stage: Int32, sealed: bool) -> None:
         """The sealed operands, which open the stage, or the others."""
         if sealed:
             self.open(work, k, stage)
@@ -49,7 +49,7 @@ class Producer(Handle):
             if feed.sealed == sealed:
                 load_tma(feed, tma, self.scheduler, work, k, stage, self.ring.full + stage)
 
-    def prefetch(self, work: tuple, k: Int32) -> None:
+    def prefetch(self, work: Work, k: Int32) -> None:
         for feed, tma in zip(self.feeds, self.tmas, strict=False):
             if feed.read_once:
                 prefetch_tma(feed, tma, self.scheduler, work, k)
@@ -58,7 +58,7 @@ class Producer(Handle):
         """Warms the gains that the math warps start a job with."""
         spec = self.scheduler.spec
         if spec.weights is not None and spec.kernel == "wgmma":
-            row = cutlass.min(32 * cute.arch.lane_idx(), spec.tile[0] - 1) + job.work[0] * spec.tile[0]
+            row = cutlass.min(32 * cute.arch.lane_idx(), spec.tile[0] - 1) + job.work.row * spec.tile[0]
             gains = self.scales[0]
             place = source_index(spec.gate_run * spec.gated, cutlass.min(row, gains.shape[0] - 1), gains.shape[0])
             ptx.prefetch((gains.iterator + place).toint())

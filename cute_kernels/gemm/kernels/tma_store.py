@@ -15,10 +15,10 @@ from cute_kernels.device.convert import pack_pair, unpack_pair
 from cute_kernels.device.handle import Handle
 from cute_kernels.device.ring import Place, Ring
 from cute_kernels.device.shared import SharedMemory, SharedTile
-from cute_kernels.gemm.kernels.epilogue import Coord3, finish
-from cute_kernels.gemm.kernels.feed import contiguous_mode, make_tma, partition_tma
+from cute_kernels.gemm.kernels.epilogue import finish
+from cute_kernels.gemm.kernels.feed import contiguous_mode, make_tma, moved, partition_tma
 from cute_kernels.gemm.kernels.mainloop import Mainloop
-from cute_kernels.gemm.kernels.scheduler import Scheduler
+from cute_kernels.gemm.kernels.scheduler import Scheduler, Work
 from cute_kernels.gemm.spec import Functor, KernelSpec
 
 _STEPS = (8, 0), (0, 8)  # two FragCs side by side are one stmatrix
@@ -32,10 +32,17 @@ def staging_tile(spec: KernelSpec, out: cute.Tensor) -> SharedTile:
     return SharedTile.for_mma(out.element_type, shape, along)
 
 
-def make_store_tmas(spec: KernelSpec, out: cute.Tensor, residual: cute.Tensor | None) -> tuple[Any, Any]:
-    tile = staging_tile(spec, out)
+def _by_tiles(out: cute.Tensor, width: Int32) -> cute.Tensor:
+    """(rows, a tile's columns, (tiles, batch)) of the tiles wholly inside. TMA then stops where a tile does."""
+    (rows, columns, batches), steps = out.shape, out.stride
+    shape = rows, width, (cutlass.max(columns // width, 1), batches)
+    return cute.make_tensor(out.iterator, cute.make_layout(shape, stride=(*steps[:2], (width * steps[1], steps[2]))))
+
+
+def make_store_tmas(spec: KernelSpec, out: cute.Tensor, residual: cute.Tensor | None, width: Int32 | None) -> tuple:
+    tile, op = staging_tile(spec, out), cpasync.CopyBulkTensorTileS2GOp()
     load = None if residual is None else make_tma(cpasync.CopyBulkTensorTileG2SOp(), residual, tile)
-    return make_tma(cpasync.CopyBulkTensorTileS2GOp(), out, tile), load
+    return make_tma(op, out, tile), None if width is None else make_tma(op, _by_tiles(out, width), tile), load
 
 
 class TmaStore(Handle):
@@ -45,7 +52,8 @@ class TmaStore(Handle):
         self, spec: KernelSpec, functor: Functor, memory: SharedMemory, out: cute.Tensor, bias: Any, tmas: tuple
     ) -> None:
         self.spec, self.functor, self.bias = spec, functor, bias
-        self.store_tma, self.residual_tma = tmas
+        self.store_tma, self.narrow_tma, self.residual_tma = tmas
+        self.columns = out.shape[1]
         self.tile = staging_tile(spec, out).allocate(memory)
         self.along = self.tile.contiguous
         length = spec.out_tile[self.along]
@@ -53,11 +61,23 @@ class TmaStore(Handle):
         # Each team's barriers, for the one staging tile.
         self.ring = Ring(memory, spec.teams, spec.team_warps, by_lanes=bias is not None)
 
-    def partition(self, tma: tuple, work: Coord3, part: int) -> tuple:
-        return partition_tma(tma, self.tile, 0, (work[0], work[1] * self.spec.store_rounds + part, work[2]))
+    def partition(self, tma: tuple, work: Work, part: int) -> tuple:
+        origin = 0, work.first(1, self.spec.out_tile[1]), 0
+        return partition_tma(moved(tma, origin), self.tile, 0, (work.row, part, work.batch))
+
+    def send(self, work: Work, part: int) -> None:
+        cute.copy(self.store_tma[0], *self.partition(self.store_tma, work, part))
 
     @cute.jit
-    def stage_bias(self, work: Coord3) -> None:
+    def send_narrow(self, work: Work, part: int) -> None:
+        if work.first(1, self.spec.out_tile[1]) + work.width <= self.columns:
+            coord = work.row, part, (work.column, work.batch)
+            cute.copy(self.narrow_tma[0], *partition_tma(self.narrow_tma, self.tile, 0, coord))
+        else:
+            self.send(work, part)
+
+    @cute.jit
+    def stage_bias(self, work: Work) -> None:
         length = self.spec.tile[self.along]
         for first in cutlass.range_constexpr(0, length, 32):
             index = cutlass.min(first + cute.arch.lane_idx(), length - 1)
@@ -72,7 +92,7 @@ class TmaStore(Handle):
         teams = self.spec.teams
         return Place(turn & teams - 1, ((turn >> teams - 1) * self.spec.store_rounds + part) & 1)
 
-    def serve_round(self, place: Place, work: Coord3, part: int) -> None:
+    def serve_round(self, place: Place, work: Work, part: int) -> None:
         if self.bias is not None and part == 0:
             self.stage_bias(work)
         self.ring.expect(place.stage, 0 if self.residual_tma is None else self.tile.bytes)
@@ -81,15 +101,19 @@ class TmaStore(Handle):
             shared, source = self.partition(self.residual_tma, work, part)
             cute.copy(self.residual_tma[0], source, shared, tma_bar_ptr=self.ring.full + place.stage)
         self.ring.wait_empty(Place(place.stage, place.lap ^ 1))
-        cute.copy(self.store_tma[0], *self.partition(self.store_tma, work, part))
+        (self.send if work.width is None else self.send_narrow)(work, part)
         cute.arch.cp_async_bulk_commit_group()
         cute.arch.cp_async_bulk_wait_group(0, read=True)
         cute.arch.sync_warp()
 
+    def prefetch_descriptors(self) -> None:
+        for atom, _ in filter(None, (self.store_tma, self.narrow_tma)):
+            cpasync.prefetch_descriptor(atom)
+
     @cute.jit
     def serve(self, scheduler: Scheduler) -> None:
         """The store warp's whole life."""
-        cpasync.prefetch_descriptor(self.store_tma[0])
+        self.prefetch_descriptors()
         cute.arch.griddepcontrol_wait()
         for turn in cutlass.range(scheduler.stored, unroll=1):
             work = scheduler.tile(scheduler.first + turn * scheduler.step)
@@ -119,7 +143,7 @@ class TmaStore(Handle):
             results.append(finish(self.functor, fragment.values[value], bias, residual[index]))
         return [pack_pair(results[i], results[i + 1], self.tile.dtype) for i in range(0, count, 2)]
 
-    def run(self, mainloop: Mainloop, work: Coord3, turn: Int32) -> None:
+    def run(self, mainloop: Mainloop, work: Work, turn: Int32) -> None:
         """By all of a team's warps, for the block's tile number `turn`."""
         width = self.tile.shape[1]
         fold = self.spec.tile[0] // self.spec.out_tile[0]

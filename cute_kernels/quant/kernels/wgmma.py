@@ -52,7 +52,7 @@ class QuantWgmma(WarpgroupMainloop):
         self.gains: list[FragS] = []
         self.factors = [FragS([1 / decoded_unit(self.dtype)] * 2)] * self.row_tiles
         if self.fused or (self.dtype is Float16 and not self.late):
-            first, outputs = task.work[0] * spec.tile[0] + self.origin[0], gains.shape[0]
+            first, outputs = task.work.row * spec.tile[0] + self.origin[0], gains.shape[0]
             for i in range(self.row_tiles):
                 rows = [cutlass.min(first + i * self.row_step + FragS.row(value), outputs - 1) for value in (0, 1)]
                 self.gains.append(FragS([gains[source_index(spec.gate_run * spec.gated, r, outputs)] for r in rows]))

@@ -1,0 +1,86 @@
+"""Tiles that give up tokens at run time, so that every M of a step is shared evenly by one kernel's tiles."""
+
+import re
+
+import pytest
+import torch
+
+import cute_kernels as ck
+from cute_kernels import GemmConfig
+from cute_kernels.gemm.inspection import plan_of
+from tests.gemm import test_scaled as scaled
+from tests.products import assert_product, cases, check_gated, check_linear, check_matmul
+from tests.support import meta, randn, sass
+
+
+def swapped(tokens, outputs=128, **options):
+    return GemmConfig("wgmma", (tokens, outputs, 128), swap=True, **options)
+
+
+CONFIGS = {
+    "plain": swapped(160),
+    "cluster split": swapped(96, split_k=3),
+    "scratch split": swapped(96, 64, split_k=9),
+    "persistent": swapped(160, persistent=True),
+    "store rounds": swapped(160, persistent=True, stages=3),
+    "shared tokens": swapped(160, persistent=True, cluster=(1, 2)),
+    "stream-K": swapped(112, persistent=True, stream_k=True),
+}
+DENSE_CONFIGS = CONFIGS | {
+    "shared weights": swapped(112, persistent=True, cluster=(2, 1)),
+    "two teams": swapped(96, persistent=True, teams=2, warps=(1, 4, 1)),
+}
+TOKENS = (257, 271, 272, 273, 288, 290, 304, 305, 320)
+
+
+def test_a_step_has_one_kernel_with_a_wgmma_for_each_width():
+    config = CONFIGS["persistent"]
+    (kernel,) = {
+        plan_of(ck.linear, meta(m, 4096), meta(4096, 4096), config=config, arch="sm_90a").product.kernel for m in TOKENS
+    }
+    code = sass(kernel)
+    assert set(re.findall(r"HGMMA\.64x(\d+)x16", code)) == {"136", "144", "152", "160"}
+    assert not re.search(r"\b(LDL|STL)\b", code)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", cases(DENSE_CONFIGS))
+def test_dense(config):
+    weight, bias = randn(2, 4096, 328, scale=0.02), randn(328)
+    for m in TOKENS:
+        check_matmul(randn(2, m, 4096), weight, config, bias=bias, activation="silu", residual=randn(2, m, 328))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", cases(CONFIGS))
+def test_packed(config):
+    weight = ck.quantize(randn(328, 4096, scale=0.02))
+    for m in TOKENS:
+        check_linear(randn(m, 4096), weight, config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", cases({name: CONFIGS[name] for name in ("cluster split", "stream-K")}))
+@pytest.mark.parametrize("kind", ["row", "block"])
+def test_e4m3(config, kind):
+    for m in TOKENS:
+        scaled.check(*scaled.operands(m, 336, 4096, scaled.E4M3, kind), config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", cases({"plain": CONFIGS["plain"], "persistent": swapped(112, 256, persistent=True)}))
+def test_gated(config):
+    weight = ck.quantize(randn(1024, 1024, scale=0.03))
+    for m in TOKENS:
+        check_gated(randn(m, 1024), weight, config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", cases({name: CONFIGS[name] for name in ("plain", "persistent")}))
+def test_a_residual_in_place_over_many_waves(config):
+    weight = randn(20480, 256, scale=0.06)
+    for m in TOKENS:
+        x, residual = randn(m, 256), randn(m, 20480)
+        out = torch.clone(residual)
+        ck.linear(x, weight, residual=out, out=out, config=config)
+        assert_product(out, x, weight.T, residual=residual)
