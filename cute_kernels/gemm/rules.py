@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cute_kernels.gemm.candidates import LARGE_M, kind_of, unsplit_candidates
-from cute_kernels.gemm.config import COARSE_M, MOST_PARTS, GemmConfig, Problem, make_spec, objection, tile_counts
+from cute_kernels.gemm.config import MOST_PARTS, GemmConfig, Problem, make_spec, objection, tile_counts
 from cute_kernels.gemm.cost import cost, family
 from cute_kernels.gemm.rates import RATES
 from cute_kernels.gemm.spec import KernelSpec, most_cluster_parts
@@ -22,12 +22,9 @@ LARGE_STEP = 16
 _LEAST_LIMBS_K, _LEAST_LIMBS_SIDE, _LEAST_LIMBS_WORK = 512, 96, 1 << 28  # below these, splitting does not pay
 
 
-def _steps(problem: Problem) -> tuple[int, ...]:
-    return _DENSE_STEPS if problem.weights is None else PACKED_STEPS
-
-
 def planned_m(problem: Problem) -> int:
-    return next((step for step in _steps(problem) if step >= problem.m), round_up(problem.m, LARGE_STEP))
+    steps = _DENSE_STEPS if problem.weights is None else PACKED_STEPS
+    return next((step for step in steps if step >= problem.m), round_up(problem.m, LARGE_STEP))
 
 
 def default_kernel(problem: Problem) -> str:
@@ -68,10 +65,7 @@ def _ranked(problem: Problem, kernel: str) -> list[GemmConfig]:
     options = []
     for config, spec in unsplit_candidates(kind, kernel):
         options += [(config, spec), *(_split(config, kind, *split) for split in _splits(config, spec, problem))]
-    priced = [problem]
-    if problem.m in COARSE_M:  # also in the middle of the step, where some tiles narrow and others do not
-        priced.append(replace(problem, m=(problem.m + max(step for step in _steps(problem) if step < problem.m)) // 2))
-    costs = {c: sum(cost(spec, c.split_k or 1, each) for each in priced) for c, spec in filter(None, options)}
+    costs = {config: cost(spec, config.split_k or 1, problem) for config, spec in filter(None, options)}
     return sorted(costs, key=costs.__getitem__)
 
 

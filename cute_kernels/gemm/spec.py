@@ -98,7 +98,7 @@ class KernelSpec:
 
     @property
     def widths(self) -> range:
-        """The numbers of columns that there is a main loop for, from the tile's down."""
+        """The numbers of columns that the main loop can multiply, from the tile's down."""
         return range(self.tile[1], self.tile[1] - self.spare_columns - 1, -WIDTH_STEP)
 
     @property

@@ -90,7 +90,9 @@ def mainloop_reads(spec, a, b):
         stack.enter_context(mock.patch.object(cute.math, "fma", lambda *_: 0.0))
         if spec.kernel == "wgmma":
             stack.enter_context(
-                mock.patch.multiple(kind, **dict.fromkeys(("tiled_mma", "descriptors", "wgmma"), mock.DEFAULT))
+                mock.patch.multiple(
+                    kind, **dict.fromkeys(("tiled_mma", "descriptors", "wgmma", "at_width"), mock.DEFAULT)
+                )
             )
         return reads_of(one_stage)
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import cutlass
 import cutlass.cute as cute
@@ -16,7 +16,7 @@ from cute_kernels.device.ring import Cursor, Ring
 from cute_kernels.device.shared import Coord, SharedTile
 from cute_kernels.gemm.kernels.feed import Feed, contiguous_mode
 from cute_kernels.gemm.kernels.scheduler import Turns, Work
-from cute_kernels.gemm.spec import WIDTH_STEP, KernelSpec
+from cute_kernels.gemm.spec import KernelSpec
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Mainloop(Handle):
         )
         self.origin = tuple(index * size for index, size in zip(self.warp, self.warp_tile, strict=True))
         self.row_tiles, self.column_tiles = self.warp_tile[0] // 16, self.warp_tile[1] // 8
-        self.columns = self.warp_tile[1]  # that it multiplies
+        self.widths = spec.widths  # that the tile may have
         self.accumulators = cute.make_rmem_tensor(spec.accumulators, Float32)
         self.accumulators.fill(0.0)
         self.sums = self.accumulators  # what the tensor cores add to
@@ -124,7 +124,7 @@ class WarpgroupMainloop(Mainloop):
         majors = [OperandMajorMode.K if tile.contiguous else OperandMajorMode.MN for tile in (self.a, self.b)]
         if source is warpgroup.OperandSource.RMEM:
             majors[0] = OperandMajorMode.K
-        shape = (64, self.columns, mma_depth(self.dtype))
+        shape = (64, self.widths[0], mma_depth(self.dtype))
         types: tuple[Any, ...]
         if self.dtype.width == 8:
             op, types = warpgroup.MmaI8Op if self.dtype is Int8 else warpgroup.MmaF8Op, (self.dtype, self.dtype)
@@ -137,7 +137,7 @@ class WarpgroupMainloop(Mainloop):
     def descriptors(self, mma: cute.TiledMma, operand: str, stage: Int32) -> cute.Tensor:
         """(descriptor, instructions along rows or columns, steps) of this warpgroup's part of a stage."""
         tile, size, index = (
-            (self.a, 4 * self.warp_tile[0], self.warpgroup) if operand == "A" else (self.b, self.columns, 0)
+            (self.a, 4 * self.warp_tile[0], self.warpgroup) if operand == "A" else (self.b, self.widths[0], 0)
         )
         sPart = cute.local_tile(tile.tensor(), (size, self.warp_tile[2]), (None, None, None))
         tCs = getattr(mma.get_slice(0), f"partition_{operand}")(sPart)
@@ -150,21 +150,30 @@ class WarpgroupMainloop(Mainloop):
         cute.gemm(mma, total, a, b, total)
 
     def issue(self, stage: Int32) -> Iterator[None]:
-        """Issues a stage's wgmmas, and yields after each batch."""
+        """Issues a stage's wgmmas, and yields after it commits each batch."""
         raise NotImplementedError
 
     def multiply_overlapped(self, ring: Ring, stage: Int32, previous: Int32) -> None:
         for batch, _ in enumerate(self.issue(stage)):
-            warpgroup.commit_group()
             warpgroup.wait_group(1)
             if batch == 0:
                 ring.release(previous, previous >= 0)
 
-    def narrower(self) -> "WarpgroupMainloop":
+    def narrowed(self, widths: range) -> Self:
         """On the same accumulators."""
         loop = copy.copy(self)
-        loop.columns -= WIDTH_STEP
+        loop.widths = widths
         return loop
+
+    @cute.jit
+    def at_width(self, function: cutlass.Constexpr) -> None:
+        """Calls it with a loop that has only the tile's width."""
+        if cutlass.const_expr(len(self.widths) == 1):
+            function(self)
+        elif self.width == self.widths[0]:
+            function(self.narrowed(self.widths[:1]))
+        else:
+            self.narrowed(self.widths[1:]).at_width(function)
 
     @cute.jit
     def walk(self, ring: Ring, cursor: Cursor, k_tiles: Int32, turns: Turns | None) -> None:
@@ -179,17 +188,8 @@ class WarpgroupMainloop(Mainloop):
         warpgroup.wait_group(0)
         ring.release(previous)
 
-    @cute.jit
-    def walk_at_width(self, ring: Ring, cursor: Cursor, k_tiles: Int32, turns: Turns | None) -> None:
-        if cutlass.const_expr(self.columns == self.spec.widths[-1]):
-            self.walk(ring, cursor, k_tiles, turns)
-        elif self.width == self.columns:
-            self.walk(ring, cursor, k_tiles, turns)
-        else:
-            self.narrower().walk_at_width(ring, cursor, k_tiles, turns)
-
     def run(self, ring: Ring, cursor: Cursor, k_tiles: Int32, turns: Turns | None) -> None:
-        self.walk_at_width(ring, cursor, k_tiles, turns)
+        self.at_width(lambda loop: loop.walk(ring, cursor, k_tiles, turns))
         self.finish()
 
 

@@ -98,7 +98,8 @@ class Promoting(Mainloop):
 
     def add(self, row_tiles: Iterable[int], sums: cute.Tensor, factors: Factors | None, fresh: bool = False) -> None:
         """Adds `sums`, which holds these row tiles, to the accumulators, or with `fresh`, puts them there."""
-        for (slot, i), j in itertools.product(enumerate(row_tiles), range(self.columns // 8)):
+        column_tiles = min(self.column_tiles, self.widths[0] // 8)
+        for (slot, i), j in itertools.product(enumerate(row_tiles), range(column_tiles)):
             total, part = self.fragment(i, j), self.fragment(slot, j, sums)
             for value in range(4):
                 term, before = Float32(part.values[value]), total.values[value]

@@ -16,4 +16,5 @@ class DenseWgmma(WarpgroupMainloop):
         for step in range(self.steps):
             for row_tile in range(self.row_tiles):
                 self.wgmma(mma, row_tile, tCrA[None, row_tile, step], tCrB[None, 0, step])
+        warpgroup.commit_group()
         yield

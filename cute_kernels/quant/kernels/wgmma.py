@@ -8,6 +8,7 @@ Only symmetric bf16 weights are scaled by the instruction that decodes them. For
 to scale late: the tensor cores sum one group of bare codes, and its scale multiplies that sum.
 """
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ from cute_kernels.device.convert import multiply_pair, to_pair
 from cute_kernels.device.fragments import FragA
 from cute_kernels.device.quantized import SCALED_UNIT, FragS, FragZP, decode_scaled, decoded_unit
 from cute_kernels.gemm.kernels.feed import Feed, source_index
-from cute_kernels.gemm.kernels.mainloop import Task, WarpgroupMainloop
+from cute_kernels.gemm.kernels.mainloop import Mainloop, Task, WarpgroupMainloop
 from cute_kernels.gemm.spec import KernelSpec
 from cute_kernels.quant.format import PACKING, TILE_COLUMNS
 from cute_kernels.quant.kernels.stage import PackedStage, packed_feeds
@@ -35,6 +36,9 @@ def _pinned(word: Int32) -> Int32:
 
 
 class QuantWgmma(WarpgroupMainloop):
+    # One loop, which picks its width at each batch: the compiler would keep registers for every loop's FragAs.
+    run = Mainloop.run
+
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self.packed = PackedStage(self.spec, task.tiles[1], task.tiles[2], (self.origin[0], self.origin[2]), self.dtype)
@@ -98,12 +102,17 @@ class QuantWgmma(WarpgroupMainloop):
                 warpgroup.wait_group(0)
                 self.add_group()
                 self.pending[0], self.pending[1] = groups[0][0].values
-            warpgroup.fence()
-            for i, step, weights in batch:
-                if self.late:
-                    mma.set(warpgroup.Field.ACCUMULATE, 16 * step % self.packed.span > 0)
-                self.wgmma(mma, i, weights.values, tCrB[None, 0, step])
+            self.at_width(operator.methodcaller("submit", batch, tCrB))
             yield
+
+    def submit(self, batch: list[tuple[int, int, FragA]], tCrB: cute.Tensor) -> None:
+        mma = self.tiled_mma(warpgroup.OperandSource.RMEM)
+        warpgroup.fence()
+        for i, step, weights in batch:
+            if self.late:
+                mma.set(warpgroup.Field.ACCUMULATE, 16 * step % self.packed.span > 0)
+            self.wgmma(mma, i, weights.values, tCrB[None, 0, step])
+        warpgroup.commit_group()
 
     def add_group(self) -> None:
         for j in range(self.column_tiles):
