@@ -12,11 +12,12 @@ from torch.nn.functional import linear
 import cute_kernels as ck
 from bench import real_layer
 from bench.report import Report, Row, bar, poisoned, precompile_calls, require_right
-from bench.shapes import DENSE
+from bench.shapes import BETWEEN_STEPS, DENSE, LAYERS
 from cute_kernels import reference
 from cute_kernels.runtime import timing
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_BETWEEN = [(m, n, k) for n, k in LAYERS["unseen"] for m in BETWEEN_STEPS]
 
 
 def cold_operands(m: int, n: int, k: int, dtype: torch.dtype) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
@@ -75,9 +76,9 @@ def _bars(rows: list[Row]) -> list[Row]:
 def _compile_all() -> None:
     precompile_calls(
         (ck.linear, [torch.empty(rows, k, dtype=dtype, device="meta") for rows in (m, n)], {"activation": activation})
-        for shapes in DENSE.values()
+        for shapes, dtypes in [*((shapes, DTYPES.values()) for shapes in DENSE.values()), (_BETWEEN, [torch.bfloat16])]
         for m, n, k in shapes
-        for dtype in DTYPES.values()
+        for dtype in dtypes
         for activation in (None, "sigmoid")[: 1 + (m == n == k)]
     )
 
@@ -87,7 +88,14 @@ def run(folder: Path, layer: Path | None) -> None:
     _compile_all()
     rows = [_measure(group, shape, dtype) for group, shapes in DENSE.items() for shape in shapes for dtype in DTYPES]
     report.table("ck.linear beside cuBLAS", rows)
-    report.table("Goals", _bars(rows))
+    between = [_measure("unseen", shape, "bf16") for shape in _BETWEEN]
+    report.table("Layers at many M", between)
+    speed_ups = [row["speed-up"] for row in between]
+    goals = (
+        bar("many M: target for the mean", geometric_mean(speed_ups), 1.03),
+        bar("many M: target for the worst", min(speed_ups), 0.95),
+    )
+    report.table("Goals", [*_bars(rows), *goals])
     panels = {
         f"{group} shapes": {
             dtype: {row["M x N x K"]: row["speed-up"] for row in rows if (row["set"], row["dtype"]) == (group, dtype)}

@@ -75,6 +75,7 @@ LAYERS = {
     ],
 }
 TOKENS = (1, 3, 8, 12, 16, 24, 32, 48, 64, 100, 128, 256, 320, 777, 1024, 4096)
+BETWEEN_STEPS = range(136, 513, 24)  # tokens, which fall at many places between the steps that M is planned for
 
 # The other shapes that the cost model is fitted on.
 # fmt: off

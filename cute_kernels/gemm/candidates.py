@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cute_kernels.gemm.config import COARSE_M, MOST_INT32_TERMS, GemmConfig, Problem, make_spec, objection, oriented
+from cute_kernels.gemm.config import MOST_INT32_TERMS, GemmConfig, Problem, make_spec, objection, oriented
 from cute_kernels.gemm.defaults import fill
 from cute_kernels.gemm.spec import LIMB_CHUNK, SCALE_BLOCK, KernelSpec
 from cute_kernels.runtime.views import ceil_div, round_up
@@ -74,7 +74,7 @@ def _dense_wgmma(problem: Problem) -> Iterator[Sketch]:
     for (rows, columns), swap in itertools.product(_dense_tiles(), (False, True)):
         tile = oriented((rows, columns, k), swap)
         copied = columns % 16 and problem.transposed[not swap]
-        if tile[0] >= 2 * max(problem.m, 64) or (swap and rows == columns and problem.m not in COARSE_M) or copied:
+        if tile[0] >= 2 * max(problem.m, 64) or (swap and rows == columns) or copied:
             continue
         for cluster in _clusters(tile, problem):
             config = GemmConfig("wgmma", tile, cluster=cluster, swap=swap)

@@ -18,7 +18,7 @@ KERNELS = ("wgmma", "mma", "simt", "naive")
 MOST_STAGES = 32
 MOST_PARTS = 1024
 MOST_INT32_TERMS = (1 << 17) - 1  # products of int8 codes whose sum cannot overflow
-COARSE_M, _COARSE_STEP = range(129, 513), 64  # where arithmetic counts, and so many M share a config
+_COARSE_M, _COARSE_STEP = range(129, 513), 64  # where arithmetic counts, and so many M share a config
 _SWIZZLES = [Swizzle(bits, 4, 3) for bits in range(4)]
 _TUPLE_LENGTHS = {"tile": 3, "warps": 3, "cluster": 2}
 
@@ -111,7 +111,7 @@ def oriented(values: Any, swap: bool | None) -> Any:
 
 def _spare_columns(config: GemmConfig, problem: Problem) -> int:
     assert config.tile
-    if config.kernel != "wgmma" or not config.swap or problem.m not in COARSE_M or problem.transposed[0]:
+    if config.kernel != "wgmma" or not config.swap or problem.m not in _COARSE_M or problem.transposed[0]:
         return 0
     if problem.item_bytes == 4 or (problem.scaling and problem.scaling.integer):  # their wgmmas come in fewer widths
         return 0

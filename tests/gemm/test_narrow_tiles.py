@@ -10,7 +10,7 @@ from cute_kernels import GemmConfig
 from cute_kernels.gemm.inspection import plan_of
 from tests.gemm import test_scaled as scaled
 from tests.products import assert_product, cases, check_gated, check_linear, check_matmul
-from tests.support import meta, randn, sass
+from tests.support import FP16, meta, randn, sass
 
 
 def swapped(tokens, outputs=128, **options):
@@ -43,6 +43,17 @@ def test_a_step_has_one_kernel_with_a_wgmma_for_each_width():
     assert not re.search(r"\b(LDL|STL)\b", code)
 
 
+@pytest.mark.parametrize("kind", ["dense", "packed", "e4m3"])
+def test_wgmmas_still_overlap(kind):
+    """The compiler waits after every wgmma if it cannot keep their registers in place."""
+    x, weight = meta(256, 4096), meta(4096, 4096)
+    call = ck.linear, x, ck.quantize(weight) if kind == "packed" else weight
+    if kind == "e4m3":
+        call = ck.scaled_mm, *scaled.operands(256, 4096, 4096, scaled.E4M3, "row", "meta")
+    code = sass(plan_of(*call, config=swapped(128, persistent=True), arch="sm_90a").product.kernel)
+    assert 0 < 2 * code.count("WARPGROUP.DEPBAR") < code.count("GMMA.")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", cases(DENSE_CONFIGS))
 def test_dense(config):
@@ -57,6 +68,14 @@ def test_packed(config):
     weight = ck.quantize(randn(328, 4096, scale=0.02))
     for m in TOKENS:
         check_linear(randn(m, 4096), weight, config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", cases({"scaled late": swapped(32)}))
+def test_packed_in_fp16(config):
+    weight = ck.quantize(randn(328, 1024, dtype=FP16, scale=0.02))
+    for m in (129, 144, 160, 192):
+        check_linear(randn(m, 1024, dtype=FP16), weight, config)
 
 
 @pytest.mark.gpu
