@@ -132,7 +132,7 @@ RATES: dict[str, dict[str, float]] = {
         "read twice": 0.0074,
         "warps": 0.36,
         "padding": 0.29,
-        "lone crossing": 0.008,
+        "lone crossing": 0.016,
         "cluster crossing": 0.07,
         "split crossing": 0.017,
         "exposed math": 0.27,

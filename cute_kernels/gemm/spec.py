@@ -196,6 +196,17 @@ class KernelSpec:
         slack = 8 * (self.promotes and not (self.scaling and self.scaling.blocks))
         return self.registers_wanted > self.math_registers + slack
 
+    @property
+    def loop_for_each_width(self) -> bool:
+        """Otherwise one loop picks the width at each batch of wgmmas, which is slower.
+
+        Where a block has several jobs, the compiler keeps a batch's registers of decoded weights for every loop.
+        """
+        if self.weights is None or not (self.store_rounds or self.stream_k):
+            return True
+        kept = (len(self.widths) - 1) * 4 * self.decode_steps * self.row_tiles
+        return self.registers_wanted + kept <= self.math_registers
+
     def scale_granule(self, side: int) -> int:
         """How many neighbouring rows or columns of any warp's tile share a block scale."""
         if side != self.weight_side:

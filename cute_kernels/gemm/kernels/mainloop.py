@@ -189,7 +189,10 @@ class WarpgroupMainloop(Mainloop):
         ring.release(previous)
 
     def run(self, ring: Ring, cursor: Cursor, k_tiles: Int32, turns: Turns | None) -> None:
-        self.at_width(lambda loop: loop.walk(ring, cursor, k_tiles, turns))
+        if self.spec.loop_for_each_width:
+            self.at_width(lambda loop: loop.walk(ring, cursor, k_tiles, turns))
+        else:
+            self.walk(ring, cursor, k_tiles, turns)
         self.finish()
 
 

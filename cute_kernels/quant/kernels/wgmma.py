@@ -22,7 +22,7 @@ from cute_kernels.device.convert import multiply_pair, to_pair
 from cute_kernels.device.fragments import FragA
 from cute_kernels.device.quantized import SCALED_UNIT, FragS, FragZP, decode_scaled, decoded_unit
 from cute_kernels.gemm.kernels.feed import Feed, source_index
-from cute_kernels.gemm.kernels.mainloop import Mainloop, Task, WarpgroupMainloop
+from cute_kernels.gemm.kernels.mainloop import Task, WarpgroupMainloop
 from cute_kernels.gemm.spec import KernelSpec
 from cute_kernels.quant.format import PACKING, TILE_COLUMNS
 from cute_kernels.quant.kernels.stage import PackedStage, packed_feeds
@@ -36,9 +36,6 @@ def _pinned(word: Int32) -> Int32:
 
 
 class QuantWgmma(WarpgroupMainloop):
-    # One loop, which picks its width at each batch: the compiler would keep registers for every loop's FragAs.
-    run = Mainloop.run
-
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self.packed = PackedStage(self.spec, task.tiles[1], task.tiles[2], (self.origin[0], self.origin[2]), self.dtype)
