@@ -17,7 +17,8 @@ from cute_kernels import reference
 from cute_kernels.runtime import timing
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_BETWEEN = [(m, n, k) for n, k in LAYERS["unseen"] for m in BETWEEN_STEPS]
+_CASES = [(group, shape, dtype) for group, shapes in DENSE.items() for shape in shapes for dtype in DTYPES]
+_BETWEEN = [("unseen", (m, n, k), "bf16") for n, k in LAYERS["unseen"] for m in BETWEEN_STEPS]
 
 
 def cold_operands(m: int, n: int, k: int, dtype: torch.dtype) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
@@ -55,6 +56,13 @@ def _measure(group: str, shape: tuple[int, int, int], dtype: str) -> Row:
     }
 
 
+def _targets(name: str, speed_ups: list[float]) -> list[Row]:
+    return [
+        bar(f"{name} target for the mean", geometric_mean(speed_ups), 1.03),
+        bar(f"{name} target for the worst", min(speed_ups), 0.95),
+    ]
+
+
 def _bars(rows: list[Row]) -> list[Row]:
     bars = []
     for group in DENSE:
@@ -65,8 +73,7 @@ def _bars(rows: list[Row]) -> list[Row]:
             bars += [
                 bar(f"{group} {dtype}: aligned, geometric mean", geometric_mean(aligned), 0.97),
                 bar(f"{group} {dtype}: aligned, worst", min(aligned), 0.85),
-                bar(f"{group} {dtype}: aligned, target for the mean", geometric_mean(aligned), 1.03),
-                bar(f"{group} {dtype}: aligned, target for the worst", min(aligned), 0.95),
+                *_targets(f"{group} {dtype}: aligned,", aligned),
                 bar(f"{group} {dtype}: unaligned, worst", min(r["speed-up"] for r in chosen if not r["aligned"]), 2.5),
                 bar(f"{group} {dtype}: fused sigmoid, worst", min(fused), 1.1),
             ]
@@ -75,10 +82,12 @@ def _bars(rows: list[Row]) -> list[Row]:
 
 def _compile_all() -> None:
     precompile_calls(
-        (ck.linear, [torch.empty(rows, k, dtype=dtype, device="meta") for rows in (m, n)], {"activation": activation})
-        for shapes, dtypes in [*((shapes, DTYPES.values()) for shapes in DENSE.values()), (_BETWEEN, [torch.bfloat16])]
-        for m, n, k in shapes
-        for dtype in dtypes
+        (
+            ck.linear,
+            [torch.empty(rows, k, dtype=DTYPES[dtype], device="meta") for rows in (m, n)],
+            {"activation": activation},
+        )
+        for _, (m, n, k), dtype in _CASES + _BETWEEN
         for activation in (None, "sigmoid")[: 1 + (m == n == k)]
     )
 
@@ -86,16 +95,11 @@ def _compile_all() -> None:
 def run(folder: Path, layer: Path | None) -> None:
     report = Report("gemm", folder)
     _compile_all()
-    rows = [_measure(group, shape, dtype) for group, shapes in DENSE.items() for shape in shapes for dtype in DTYPES]
+    rows = [_measure(*case) for case in _CASES]
     report.table("ck.linear beside cuBLAS", rows)
-    between = [_measure("unseen", shape, "bf16") for shape in _BETWEEN]
+    between = [_measure(*case) for case in _BETWEEN]
     report.table("Layers at many M", between)
-    speed_ups = [row["speed-up"] for row in between]
-    goals = (
-        bar("many M: target for the mean", geometric_mean(speed_ups), 1.03),
-        bar("many M: target for the worst", min(speed_ups), 0.95),
-    )
-    report.table("Goals", [*_bars(rows), *goals])
+    report.table("Goals", _bars(rows) + _targets("many M:", [row["speed-up"] for row in between]))
     panels = {
         f"{group} shapes": {
             dtype: {row["M x N x K"]: row["speed-up"] for row in rows if (row["set"], row["dtype"]) == (group, dtype)}
