@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
 import pprint
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from cute_kernels.gemm.rates import RATES
 
 Trial = tuple[float, dict[str, float]]  # one config's microseconds and work
 _TOKENS = (*rules.PACKED_STEPS, 777, 1024, 4096)
+_LAYERS = LAYERS["tuned"] + LAYERS["also tuned"] + FITTED_LAYERS
 _STEPS = 700
 _LEAST_RATE = 0.002
 
@@ -58,9 +61,13 @@ def fit(products: Sequence[Sequence[Trial]], start: Mapping[str, float]) -> tupl
 
 def _products(kind: str) -> Iterator[Product]:
     if kind == "int4":
-        for n, k in LAYERS["tuned"] + LAYERS["also tuned"] + FITTED_LAYERS:
+        for n, k in _LAYERS:
             yield from (Product(kind, m, n, k) for m in _TOKENS)
         return
+    if kind == "bf16":  # each step of a medium M, somewhere within it
+        rng = random.Random(0)
+        for (n, k), step in itertools.product(_LAYERS, rules.COARSE_STEPS):
+            yield Product(kind, step - 8 * rng.randrange(8), n, k)
     for index, (m, n, k) in enumerate(DENSE["tuned"] + DENSE["also tuned"] + FITTED_DENSE):
         aligned = n % 16 == k % 16 == 0
         if kind == "8-bit":

@@ -28,6 +28,7 @@ _PACKED = [
 ]
 _NARROWING = [GemmConfig("wgmma", (96, 64, 64), stages=2, swap=True, persistent=on) for on in (False, True)]
 _STREAM_K = [GemmConfig("wgmma", (64, 128, 128), stages=2, persistent=on, stream_k=True) for on in (False, True)]
+_STREAM_K_PAIRS = [GemmConfig("wgmma", (96, 64, 64), stages=2, swap=True, cluster=(2, 1), stream_k=True)]
 
 
 def _random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -53,6 +54,8 @@ def _products() -> None:
     packed.dequantize()
     for config in _runnable(_STREAM_K):
         ck.linear(_random(70, 2056), ck.quantize(_random(288, 2056)), bias, config=config)
+    for config in _runnable(_STREAM_K_PAIRS):
+        ck.linear(_random(140, 2056), _random(288, 2056), config=config)
     shuffled = ck.QuantizedWeight.from_codes(
         *packed.to_codes(), bits=4, group_size=128, g_idx=torch.randperm(712) // 128
     )

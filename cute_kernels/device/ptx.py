@@ -37,6 +37,11 @@ def _registers(count: int, first: int = 0) -> str:
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
 
+def pinned(value: Any) -> Any:
+    """Computed here, where the compiler might put it after a wait or inside a loop that follows."""
+    return asm(f"mov.b{value.width} $0, $1;", [type(value)], value, ordered=True)[0]
+
+
 def and_or(word: Int32, mask: int, bits: int) -> Int32:
     """`word & mask | bits` in one instruction."""
     return asm("lop3.b32 $0, $1, $2, $3, 0xEA;", [Int32], word, mask, bits)[0]

@@ -54,12 +54,12 @@ def _dense_tiles() -> list[tuple[int, int]]:
 
 
 def _clusters(tile: tuple[int, int, int], problem: Problem) -> Iterator[tuple[int, int]]:
-    """A pair shares its larger operand. Small tiles, which wait for L2, may share either."""
+    """A pair shares its larger operand. Small tiles and medium products, which wait for L2, may share either."""
     yield 1, 1
-    small = tile[0] * tile[1] <= 128 * 128
-    if problem.m > tile[0] and (small or tile[0] <= tile[1]):
+    either = tile[0] * tile[1] <= 128 * 128 or problem.medium
+    if problem.m > tile[0] and (either or tile[0] <= tile[1]):
         yield 2, 1
-    if small or tile[0] > tile[1] or problem.m <= tile[0]:
+    if either or tile[0] > tile[1] or problem.m <= tile[0]:
         yield 1, 2
 
 
@@ -74,11 +74,13 @@ def _dense_wgmma(problem: Problem) -> Iterator[Sketch]:
     for (rows, columns), swap in itertools.product(_dense_tiles(), (False, True)):
         tile = oriented((rows, columns, k), swap)
         copied = columns % 16 and problem.transposed[not swap]
-        if tile[0] >= 2 * max(problem.m, 64) or (swap and rows == columns) or copied:
+        # At a medium M, a swapped tile that shares M evenly is worth having in every form, since it can narrow.
+        even = swap and problem.medium and columns in _token_tiles(problem.m)
+        if tile[0] >= 2 * max(problem.m, 64) or (swap and rows == columns and not even) or copied:
             continue
         for cluster in _clusters(tile, problem):
             config = GemmConfig("wgmma", tile, cluster=cluster, swap=swap)
-            if not swap and columns % 16 == 0:
+            if even or (not swap and columns % 16 == 0):
                 yield config, 1
                 if rows == columns:
                     yield config, 2

@@ -18,7 +18,7 @@ KERNELS = ("wgmma", "mma", "simt", "naive")
 MOST_STAGES = 32
 MOST_PARTS = 1024
 MOST_INT32_TERMS = (1 << 17) - 1  # products of int8 codes whose sum cannot overflow
-_COARSE_M, _COARSE_STEP = range(129, 513), 64  # where arithmetic counts, and so many M share a config
+COARSE_M, COARSE_STEP = range(129, 513), 64  # where arithmetic counts, and so many M share a config
 _SWIZZLES = [Swizzle(bits, 4, 3) for bits in range(4)]
 _TUPLE_LENGTHS = {"tile": 3, "warps": 3, "cluster": 2}
 
@@ -103,6 +103,11 @@ class Problem:
     def full_fp32(self) -> bool:
         return self.item_bytes == 4 and not self.tf32
 
+    @property
+    def medium(self) -> bool:
+        """Dense 16-bit, with an M at which memory, L2 and arithmetic all count."""
+        return self.m in COARSE_M and self.item_bytes == 2 and self.weights is None
+
 
 def oriented(values: Any, swap: bool | None) -> Any:
     """(M, N, ...) as a kernel's (rows, columns, ...), and back."""
@@ -111,12 +116,12 @@ def oriented(values: Any, swap: bool | None) -> Any:
 
 def _spare_columns(config: GemmConfig, problem: Problem) -> int:
     assert config.tile
-    if config.kernel != "wgmma" or not config.swap or problem.m not in _COARSE_M or problem.transposed[0]:
+    if config.kernel != "wgmma" or not config.swap or problem.m not in COARSE_M or problem.transposed[0]:
         return 0
     if problem.item_bytes == 4 or (problem.scaling and problem.scaling.integer):  # their wgmmas come in fewer widths
         return 0
-    tiles = ceil_div(round_up(problem.m, _COARSE_STEP), config.tile[0])
-    return round_up(ceil_div(_COARSE_STEP, tiles), WIDTH_STEP) - WIDTH_STEP
+    tiles = ceil_div(round_up(problem.m, COARSE_STEP), config.tile[0])
+    return round_up(ceil_div(COARSE_STEP, tiles), WIDTH_STEP) - WIDTH_STEP
 
 
 def make_spec(config: GemmConfig, problem: Problem) -> KernelSpec:
@@ -233,8 +238,8 @@ def objection(config: GemmConfig, problem: Problem) -> str | None:
         return "a persistent kernel needs wgmma and no split of K"
     if spec.teams > 1 and (spec.teams > 2 or not spec.store_rounds or spec.promotes):
         return "a block has one team, or two if it is persistent and its operands are neither e4m3 nor block-scaled"
-    if spec.stream_k and (spec.kernel != "wgmma" or peers > 1 or spec.teams > 1 or config.split_k != 1):
-        return "stream_k needs wgmma, one team, no multicast and no other split of K"
+    if spec.stream_k and (spec.kernel != "wgmma" or peers > 2 or spec.teams > 1 or config.split_k != 1):
+        return "stream_k needs wgmma, one team, at most two blocks in a cluster and no other split of K"
     if not 2 <= spec.stages <= MOST_STAGES or (config.split_k or 1) > MOST_PARTS or spec.total_warps > 32:
         return f"the limits are 2 to {MOST_STAGES} stages, {MOST_PARTS} parts of K and 32 warps"
     if reason := _warp_tile_objection(spec) or _arithmetic_objection(spec, config, problem):

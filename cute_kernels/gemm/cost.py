@@ -1,7 +1,7 @@
 """A model of a kernel's time: the slowest of four limits, softly, plus what nothing overlaps.
 
-`work` counts what a config has to do. The rates are microseconds for each unit of it, fitted on an H200 so that the
-cheapest config is the fastest measured. They rank configs of one family, and do not predict times.
+`work` counts what a config has to do. The rates are microseconds for each unit of it, fitted so that the cheapest
+config is the fastest measured. They rank configs of one family, and do not predict times.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import math
 
 from cute_kernels.gemm.config import Problem, oriented
 from cute_kernels.gemm.rates import RATES
-from cute_kernels.gemm.spec import LIMBS, WIDTH_STEP, KernelSpec
+from cute_kernels.gemm.spec import LIMBS, KernelSpec
 from cute_kernels.gemm.tails import share_tails
 from cute_kernels.runtime.hardware import Gpu
 from cute_kernels.runtime.views import ceil_div, round_up
@@ -41,6 +41,8 @@ def family(spec: KernelSpec, problem: Problem) -> str:
         return "limbs wgmma" if spec.limbs else "8-bit wgmma"
     if spec.weights:
         return f"packed {spec.kernel}"
+    if problem.medium:
+        return "medium wgmma"
     return "large wgmma" if problem.m * problem.n > _LARGE_REUSE * (problem.m + problem.n) else "small wgmma"
 
 
@@ -56,19 +58,20 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
     resident = min(load, share)
     warps = resident * spec.team_warps
     steps = ceil_div(ceil_div(problem.k * (LIMBS if spec.limbs else 1), k), parts)
-    tails = share_tails(spec, total, steps, problem.gpu.processors) if spec.stream_k else None
+    tails = share_tails(spec, total // peers, steps, problem.gpu.processors) if spec.stream_k else None
     longest = load * steps - (tails.length if tails else 0)
     stages, busy = longest * 1e-3, total * steps / (longest * problem.gpu.processors)
 
     # In cycles of one stage. Narrow wgmmas wait for shared memory.
     instructions, width = spec.stage_instructions, spec.padded_columns
     if spec.spare_columns:
-        width = max(round_up(ceil_div(sizes[1], counts[1]), WIDTH_STEP), spec.widths[-1])
+        width = spec.width_for(sizes[1], counts[1])
     tensor = instructions * (width / 2 if spec.weights or spec.kernel != "wgmma" else max(width / 2, 16 + width / 4))
     decode = instructions * 16
     weight_bytes = problem.weights.bits / 8 if problem.weights else problem.item_bytes
-    lines = [size * k * spec.item_bytes for size in (rows, columns)]
-    saved = sum(lines[side] * (1 - 1 / spec.multicast[1 - side]) for side in (0, 1))
+    # The bytes of a stage that padding leaves unread, and those that come from a pair's other block.
+    lines = [(sizes[side] / counts[side] if problem.medium else spec.tile[side]) for side in (0, 1)]
+    saved = sum(spec.tile[side] - lines[side] / spec.multicast[1 - side] for side in (0, 1)) * k * spec.item_bytes
     megabytes = problem.batches * problem.k * (problem.n * weight_bytes + problem.m * problem.item_bytes) * 1e-6
     megabytes += problem.batches * problem.m * problem.n * 2e-6
     outputs = rows * spec.padded_columns * 1e-4

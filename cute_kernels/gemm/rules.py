@@ -8,16 +8,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cute_kernels.gemm.candidates import LARGE_M, kind_of, unsplit_candidates
-from cute_kernels.gemm.config import MOST_PARTS, GemmConfig, Problem, make_spec, objection, tile_counts
+from cute_kernels.gemm.config import (
+    COARSE_M,
+    COARSE_STEP,
+    MOST_PARTS,
+    GemmConfig,
+    Problem,
+    make_spec,
+    objection,
+    tile_counts,
+)
 from cute_kernels.gemm.cost import cost, family
 from cute_kernels.gemm.rates import RATES
-from cute_kernels.gemm.spec import KernelSpec, most_cluster_parts
+from cute_kernels.gemm.spec import WIDTH_STEP, KernelSpec, most_cluster_parts
 from cute_kernels.gemm.tails import share_tails
 from cute_kernels.runtime.views import round_up
 
 # All M up to a step get that step's config, so that a layer needs few kernels.
-PACKED_STEPS = (1, 8, 16, 24, 32, 48, 64, 80, 104, 128, 160, 192, 256, 320, 384, 448, 512)
-_DENSE_STEPS = (16, 32, 48, 64, 128, 192, 256, 320, 384, 448, 512)
+COARSE_STEPS = COARSE_M[COARSE_STEP - 1 :: COARSE_STEP]
+PACKED_STEPS = (1, 8, 16, 24, 32, 48, 64, 80, 104, 128, 160, *COARSE_STEPS)
+_DENSE_STEPS = (16, 32, 48, 64, 128, *COARSE_STEPS)
 LARGE_STEP = 16
 _LEAST_LIMBS_K, _LEAST_LIMBS_SIDE, _LEAST_LIMBS_WORK = 512, 96, 1 << 28  # below these, splitting does not pay
 
@@ -65,7 +75,10 @@ def _ranked(problem: Problem, kernel: str) -> list[GemmConfig]:
     options = []
     for config, spec in unsplit_candidates(kind, kernel):
         options += [(config, spec), *(_split(config, kind, *split) for split in _splits(config, spec, problem))]
-    costs = {config: cost(spec, config.split_k or 1, problem) for config, spec in filter(None, options)}
+    ends = [problem, replace(problem, m=problem.m - COARSE_STEP + WIDTH_STEP)] if problem.medium else [problem]
+    costs = {
+        config: sum(cost(spec, config.split_k or 1, end) for end in ends) for config, spec in filter(None, options)
+    }
     return sorted(costs, key=costs.__getitem__)
 
 

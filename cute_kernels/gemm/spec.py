@@ -101,6 +101,19 @@ class KernelSpec:
         """The numbers of columns that the main loop can multiply, from the tile's down."""
         return range(self.tile[1], self.tile[1] - self.spare_columns - 1, -WIDTH_STEP)
 
+    def width_for(self, columns: Any, tiles: Any, larger: Callable[[Any, Any], Any] = max) -> Any:
+        """The narrowest at which so many tiles cover the columns."""
+        return larger(((columns - 1) // (tiles * WIDTH_STEP) + 1) * WIDTH_STEP, self.widths[-1])
+
+    @property
+    def trims(self) -> bool:
+        """Whether tiles are loaded without their padding, which lengthens the producer's loop.
+
+        That costs a few per cent where the tokens are few and a stage has scales to load as well.
+        """
+        scaled = self.weights is not None or (self.scaling is not None and self.scaling.blocks)
+        return not scaled or self.spare_columns > 0 or self.tile[1 - self.weight_side] > 64
+
     @property
     def weight_side(self) -> int:
         return 0 if self.swap else 1

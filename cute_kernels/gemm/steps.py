@@ -131,11 +131,12 @@ class ProductSteps(Steps):
         else:
             out = out.specialised(next((mode for mode in (N, M) if out.contiguous_in(mode)), None))
         (clusters, k_tiles), scratch, tail = tile_counts(config, problem), None, 0
+        peers = math.prod(config.cluster)
         if spec.stream_k and (tails := share_tails(spec, clusters, k_tiles, self.gpu.processors)):
             clusters, tail = clusters + tails.helpers, tails.length
-            scratch = self.buffer(torch.float32, (tails.units, spec.sums_bytes // 2 + 2)).specialised(1)
+            scratch = self.buffer(torch.float32, (tails.units * peers, spec.sums_bytes // 2 + 2)).specialised(1)
         if spec.store_rounds:
-            clusters = min(clusters, self.gpu.processors // math.prod(config.cluster))
+            clusters = min(clusters, self.gpu.processors // peers)
         a, b = _by_rows(operands.a, operands.b)
         modes = (*oriented((M, N), config.swap), BATCH)
         tensors: list[Any] = [*oriented((a, operands.b if problem.weights else b), config.swap)]

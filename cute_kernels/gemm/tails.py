@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from cute_kernels.gemm.spec import KernelSpec
@@ -15,7 +16,7 @@ _FLIGHT = 1500  # until their owner can know of them
 
 class Tails(NamedTuple):
     units: int  # that the last wave holds
-    helpers: int  # blocks
+    helpers: int  # blocks, or pairs
     length: int  # of a tail, in tiles of K
 
     @property
@@ -29,11 +30,12 @@ def _stage_cycles(spec: KernelSpec) -> float:
     return spec.stage_instructions * (columns / 2 + _DECODE if spec.weights else max(columns / 2, 16 + columns / 4))
 
 
-def share_tails(spec: KernelSpec, units: int, steps: int, slots: int) -> Tails | None:
-    """For units of `steps` tiles of K, of which `slots` run at once. None where helpers would gain nothing.
+def share_tails(spec: KernelSpec, units: int, steps: int, processors: int) -> Tails | None:
+    """For units of `steps` tiles of K, each a block's or a pair's. None where helpers would gain nothing.
 
     A tail is as long as lets a helper's last one arrive just before its owner needs it.
     """
+    slots = processors // math.prod(spec.multicast)
     last = units % slots
     if not last or (units > slots and not spec.store_rounds):
         return None

@@ -26,6 +26,25 @@ allocate: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor
 current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
 
 
+class _Thread(threading.local):
+    has_context = False
+
+    def bind_context(self, device: int) -> None:
+        """A new thread has none until it calls the CUDA runtime, and the driver makes no tensor map without one."""
+        from cuda.bindings import driver
+
+        error, context = driver.cuCtxGetCurrent()
+        if not error and not int(context):
+            error, context = driver.cuDevicePrimaryCtxRetain(driver.CUdevice(device))
+            error = error or driver.cuCtxSetCurrent(context)[0]
+        if error:
+            raise RuntimeError(f"could not use cuda:{device} in this thread: {error.name}")
+        self.has_context = True
+
+
+_thread = _Thread()
+
+
 def label_of(function: Callable[..., None]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
@@ -97,6 +116,8 @@ class Launch:
 
 def run_here(op: str, launches: Iterable[Launch], values: Sequence[Any], device: int) -> None:
     """Launches on the stream of `device`, which is current. `values` holds what the launches' slots refer to."""
+    if not _thread.has_context:
+        _thread.bind_context(device)
     stream = _C._cuda_getCurrentRawStream(device)
     for launch in launches:
         try:

@@ -56,6 +56,7 @@ def device_times(
     """
     stream = torch.cuda.Stream()
     torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # earlier graphs' memory, which a capture could not reclaim
     graphs = {}
     for name, (call, sets) in contenders.items():
         graph = _capture(call, sets, 1, stream)

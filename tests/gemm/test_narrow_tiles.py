@@ -28,6 +28,8 @@ CONFIGS = {
 }
 DENSE_CONFIGS = CONFIGS | {
     "shared weights": swapped(112, persistent=True, cluster=(2, 1)),
+    "shared both ways": swapped(80, cluster=(2, 2), split_k=2),
+    "stream-K in pairs": swapped(160, persistent=True, cluster=(2, 1), stream_k=True),
     "two teams": swapped(96, persistent=True, teams=2, warps=(1, 4, 1)),
 }
 TOKENS = (257, 271, 272, 273, 288, 290, 304, 305, 320)
@@ -92,6 +94,19 @@ def test_gated(config):
     weight = ck.quantize(randn(1024, 1024, scale=0.03))
     for m in TOKENS:
         check_gated(randn(m, 1024), weight, config)
+
+
+@pytest.mark.gpu
+def test_default_configs_of_a_gated_layer():
+    weight = randn(4096, 4096, scale=0.02)
+    for m in (136, 200, 264, 440):
+        check_gated(randn(m, 4096), weight, None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", cases({"pairs": DENSE_CONFIGS["shared weights"]}))
+def test_rows_and_batches_that_repeat(config):
+    check_matmul(randn(1, 1, 512).expand(3, 264, 512), randn(3, 328, 512, scale=0.05).mT, config)
 
 
 @pytest.mark.gpu

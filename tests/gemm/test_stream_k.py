@@ -20,6 +20,12 @@ CASES = {
     "few tiles": ((60, 520, 4096), True, GemmConfig("wgmma", (64, 128, 128))),
     "persistent": ((1000, 3584, 4096), True, GemmConfig("wgmma", (256, 128, 64), persistent=True)),
     "several waves": ((2600, 2056, 2104), False, GemmConfig("wgmma", (128, 128, 64), persistent=True)),
+    "pairs": ((280, 5000, 4096), False, GemmConfig("wgmma", (160, 128, 64), cluster=(2, 1), swap=True)),
+    "persistent pairs": (
+        (1400, 2056, 2104),
+        False,
+        GemmConfig("wgmma", (128, 128, 64), cluster=(1, 2), persistent=True),
+    ),
 }
 
 
@@ -77,7 +83,7 @@ def test_owners_that_do_not_wait_get_the_same_bits(name, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.hopper
 def test_two_streams_at_once():
-    calls = [operands(name) for name in ("one wave", "persistent", "few tiles")]
+    calls = [operands(name) for name in ("one wave", "persistent", "few tiles", "pairs")]
     serial = [ck.linear(x, weight, config=config) for x, weight, config in calls]
     streams, wrong = [torch.cuda.Stream() for _ in calls], [torch.zeros((), device="cuda") for _ in calls]
     torch.cuda.synchronize()

@@ -1,5 +1,7 @@
 """The ops inside torch: graphs, streams, devices, the compiler and autograd, with dense and quantised weights."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -82,6 +84,15 @@ def test_side_stream_behind_a_slow_producer(packed):
         out = ck.linear(x.copy_(later), weight)
     torch.cuda.synchronize()
     check(out, later)
+
+
+@gpu
+@both_kinds
+def test_a_thread_that_has_made_no_cuda_call(packed):
+    (weight, check), x, out = layer(256, 512, packed), randn(40, 512), randn(40, 256)
+    ck.linear(-x, weight, out=out)
+    with ThreadPoolExecutor(1) as pool:
+        check(pool.submit(ck.linear, x, weight, out=out).result(), x)
 
 
 @gpu

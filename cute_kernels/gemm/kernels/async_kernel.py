@@ -11,7 +11,7 @@ from cute_kernels.device.dependent import follow_previous_kernel
 from cute_kernels.device.ring import Cursor
 from cute_kernels.device.shared import SharedMemory
 from cute_kernels.gemm.kernels.epilogue import Epilogue
-from cute_kernels.gemm.kernels.feed import Feed, gather, load_async
+from cute_kernels.gemm.kernels.feed import Feed, gather, gather_sources, load_async
 from cute_kernels.gemm.kernels.limbs import leave_unless_chosen
 from cute_kernels.gemm.kernels.mainloop import Task
 from cute_kernels.gemm.kernels.row_store import RowStore
@@ -24,7 +24,9 @@ def _fill(scheduler: Scheduler, feeds: Sequence[Feed], sources: Any, work: Work,
         for i in cutlass.range_constexpr(len(feeds)):
             threads = 32 * scheduler.spec.math_warps
             if cutlass.const_expr(feeds[i].granule):
-                gather(feeds[i], sources[i], work, k, cursor.stage, cute.arch.thread_idx()[0], threads)
+                thread = cute.arch.thread_idx()[0]
+                places = gather_sources(feeds[i], sources[i], work, thread, threads)
+                gather(feeds[i], sources[i], places, k, cursor.stage, thread, threads)
             else:
                 load_async(feeds[i], sources[i], work, k, cursor.stage, threads)
     cute.arch.cp_async_commit_group()

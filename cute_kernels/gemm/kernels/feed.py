@@ -9,11 +9,10 @@ from cutlass import Int16, Int32, Int64, Uint32
 from cutlass.cute.nvgpu import cpasync
 
 from cute_kernels.device import ptx
-from cute_kernels.device.functors import where
+from cute_kernels.device.box import Box, load_box, prefetch_box
 from cute_kernels.device.handle import Handle
 from cute_kernels.device.shared import SharedMemory, SharedTile
 from cute_kernels.gemm.kernels.scheduler import Work
-from cute_kernels.runtime.views import ceil_div, round_up
 
 _EVICT_FIRST = 0x12F0000000000000  # what `createpolicy.fractional.L2::evict_first` gives
 _SWIZZLED_LINES = 8  # after which a swizzle repeats
@@ -44,14 +43,9 @@ class Feed(Handle):
     sealed: bool = False  # no kernel still running can have written it, so it may be read before that one ends
     read_once: bool = False
     gate_run: int = 0  # mode 0 takes runs of this length from the tensor's two halves in turn
-    trims: bool = False  # TMA loads a ragged tile in pieces: see `TmaLoad`
+    trims: bool = False  # TMA loads only the lines that a tile has: see `TmaLoad`
     granule: int = 0  # for scales, which are gathered: the lines that an entry of the tile stands for
     block: int = 1  # and those that an entry of the tensor stands for
-
-    @property
-    def piece(self) -> int:
-        """The lines in each of a ragged tile's two pieces."""
-        return round_up(self.tile.shape[0] // 2, _SWIZZLED_LINES)
 
     def allocate(self, memory: SharedMemory) -> "Feed":
         return replace(self, tile=self.tile.allocate(memory))
@@ -73,20 +67,22 @@ def make_tma(op: Any, tensor: cute.Tensor, tile: SharedTile, whole_runs: bool = 
 
 
 class TmaLoad(NamedTuple):
-    """TMA zeroes a line beyond the tensor's end far more slowly than it copies one. So a tile that reaches there comes
-    in pieces, the last of which may overlap the one before. Its other lines stay stale, and feed no stored result.
+    """TMA zeroes a line beyond the tensor's end far more slowly than it copies one. So the last tile, and a narrowed
+    one, come by boxes of just their height. Their other lines stay stale, and feed no stored result.
     """
 
     whole: tuple
-    piece: tuple | None
-    lines: Any  # of the tensor
+    last: Box | None = None
+    narrow: Box | None = None
+    lines: Any = None  # of the tensor
 
 
-def _piece_tile(feed: Feed) -> SharedTile:
-    return replace(feed.tile, shape=(feed.piece, feed.tile.run), stages=1)
+def _box_height(lines: Int32, sharers: int) -> Int32:
+    """Two sharers load a half each. The halves start where the swizzle does, so they may overlap."""
+    return lines if sharers == 1 else (lines + 2 * _SWIZZLED_LINES - 1) // (2 * _SWIZZLED_LINES) * _SWIZZLED_LINES
 
 
-def make_tma_load(feed: Feed, tensor: cute.Tensor, sharers: int) -> TmaLoad:
+def make_tma_load(feed: Feed, tensor: cute.Tensor, sharers: int, width: Int32 | None) -> TmaLoad:
     op = cpasync.CopyBulkTensorTileG2SMulticastOp() if sharers > 1 else cpasync.CopyBulkTensorTileG2SOp()
     if feed.gate_run:
         lines = _gate_order(feed.gate_run, tensor.shape[0], tensor.stride[0])
@@ -95,8 +91,22 @@ def make_tma_load(feed: Feed, tensor: cute.Tensor, sharers: int) -> TmaLoad:
     else:
         whole = make_tma(op, tensor, feed.tile, feed.whole_runs, sharers)
     if not feed.trims:
-        return TmaLoad(whole, None, None)
-    return TmaLoad(whole, make_tma(op, tensor, _piece_tile(feed)), tensor.shape[0])
+        return TmaLoad(whole)
+
+    def box(lines: Int32) -> Box:
+        return Box.of(tensor, _box_height(lines, sharers), feed.tile.run)
+
+    narrows = feed.side == 1 and width is not None
+    last = (tensor.shape[0] - 1) % (width if narrows else feed.tile.shape[0]) + 1
+    return TmaLoad(whole, box(last), box(width) if narrows else None, tensor.shape[0])
+
+
+def prefetch_descriptors(*tmas: tuple | Box | None) -> None:
+    for tma in filter(None, tmas):
+        if isinstance(tma, Box):
+            prefetch_box(tma.address())
+        else:
+            cpasync.prefetch_descriptor(tma[0])
 
 
 def moved(tma: tuple, origin: tuple) -> tuple:
@@ -119,28 +129,21 @@ def _share(feed: Feed, scheduler: Any) -> tuple[Any, int]:
     return scheduler.place[1 - feed.side] if sharers > 1 else 0, sharers
 
 
-def _pieces(feed: Feed, tma: TmaLoad, work: Work) -> tuple[Any, Int32, Int32]:
-    """Whether the tile is ragged, and if so its pieces and the line where the last starts."""
-    extent = feed.tile.shape[0]
-    inside = cutlass.max(0, cutlass.min(tma.lines - work.first(feed.side, extent), extent))
-    lines = (inside + _SWIZZLED_LINES - 1) & -_SWIZZLED_LINES
-    ragged = lines <= extent - _SWIZZLED_LINES
-    return ragged, Int32(Uint32(lines + feed.piece - 1) // feed.piece), cutlass.max(0, lines - feed.piece)
-
-
-def tma_bytes(feed: Feed, tma: TmaLoad, work: Work) -> Any:
-    """What `load_tma` delivers to a block, its sharers' part included."""
+def tile_lines(feed: Feed, tma: TmaLoad, work: Work) -> Int32 | None:
+    """None if the feed loads whole tiles."""
     if not feed.trims:
+        return None
+    extent = feed.tile.shape[0]
+    inside = cutlass.max(0, tma.lines - work.first(feed.side, extent))
+    return ptx.pinned(cutlass.min(inside, work.width if work.narrows(feed.side) else extent))
+
+
+def tma_bytes(feed: Feed, scheduler: Any, lines: Int32 | None) -> Any:
+    """What `load_tma` delivers to a block, its sharers' part included."""
+    if lines is None:
         return feed.tile.bytes
-    ragged, count, _ = _pieces(feed, tma, work)
-    return where(ragged, count * (feed.piece * feed.tile.shape[1] * feed.tile.item_bytes), Int32(feed.tile.bytes))
-
-
-def _request(feed: Feed, tma: tuple, scheduler: Any, operands: tuple, barrier: Any) -> None:
-    options = {"mcast_mask": Int16(scheduler.multicast_mask(feed.side))} if _share(feed, scheduler)[1] > 1 else {}
-    if feed.read_once:
-        options["cache_policy"] = Int64(_EVICT_FIRST)
-    cute.copy(tma[0], operands[1], operands[0], tma_bar_ptr=barrier, **options)
+    sharers = _share(feed, scheduler)[1]
+    return _box_height(lines, sharers) * (sharers * feed.tile.shape[1] * feed.tile.item_bytes)
 
 
 def _whole(feed: Feed, tma: TmaLoad, scheduler: Any, work: Work, k: Int32, stage: Any) -> tuple:
@@ -151,37 +154,41 @@ def _whole(feed: Feed, tma: TmaLoad, scheduler: Any, work: Work, k: Int32, stage
 
 
 def _load_whole(feed: Feed, tma: TmaLoad, scheduler: Any, work: Work, k: Int32, stage: Int32, barrier: Any) -> None:
-    _request(feed, tma.whole, scheduler, _whole(feed, tma, scheduler, work, k, stage), barrier)
+    options = {"mcast_mask": Int16(scheduler.multicast_mask(feed.side))} if _share(feed, scheduler)[1] > 1 else {}
+    if feed.read_once:
+        options["cache_policy"] = Int64(_EVICT_FIRST)
+    shared, source = _whole(feed, tma, scheduler, work, k, stage)
+    cute.copy(tma.whole[0], source, shared, tma_bar_ptr=barrier, **options)
 
 
-def _load_piece(
-    feed: Feed, tma: TmaLoad, scheduler: Any, work: Work, k: Int32, stage: Int32, barrier: Any, line: Int32
+def _load_short(
+    feed: Feed, tma: TmaLoad, scheduler: Any, work: Work, lines: Int32, k: Int32, stage: Int32, barrier: Any
 ) -> None:
-    assert tma.piece is not None
-    tile = feed.tile
-    piece = moved(tma.piece, (work.first(feed.side, tile.shape[0]) + line, 0, 0))
-    runs = tile.shape[1] // tile.run
-    for run in range(runs):
-        offset = stage * tile.stage_bytes + (run * tile.shape[0] + line) * (tile.run * tile.item_bytes)
-        target = replace(_piece_tile(feed), base=tile.base + cute.assume(offset, tile.align))
-        _request(feed, piece, scheduler, partition_tma(piece, target, 0, (0, k * runs + run, work.batch)), barrier)
+    assert tma.last is not None
+    tile, box = feed.tile, tma.last.address()
+    if tma.narrow is not None:
+        box = Int64(cutlass.select_(lines < work.width, box, tma.narrow.address()))
+    share, sharers = _share(feed, scheduler)
+    line = share * (((lines + _SWIZZLED_LINES - 1) & -_SWIZZLED_LINES) - _box_height(lines, sharers))
+    mask = scheduler.multicast_mask(feed.side) if sharers > 1 else None
+    for start in range(0, tile.shape[1], tile.run):
+        target = Int32(tile.base.toint()) + stage * tile.stage_bytes
+        target += (start * tile.shape[0] + line * tile.run) * tile.item_bytes
+        origin = work.first(feed.side, tile.shape[0]) + line, k * tile.shape[1] + start, work.batch
+        load_box(box, target, Int32(barrier.toint()), origin, mask, _EVICT_FIRST if feed.read_once else None)
 
 
 @cute.jit
-def load_tma(feed: Feed, tma: TmaLoad, scheduler: Any, work: Work, k: Int32, stage: Int32, barrier: Any) -> None:
-    """By a whole warp."""
-    if cutlass.const_expr(feed.trims):
-        ragged, count, last = _pieces(feed, tma, work)
-        if ragged:
-            share, sharers = _share(feed, scheduler)
-            for first in cutlass.range_constexpr(0, ceil_div(feed.tile.shape[0], feed.piece), sharers):
-                line = cutlass.min((first + share) * feed.piece, last)
-                if first + share < count:
-                    _load_piece(feed, tma, scheduler, work, k, stage, barrier, line)
-        else:
-            _load_whole(feed, tma, scheduler, work, k, stage, barrier)
-    else:
+def load_tma(
+    feed: Feed, tma: TmaLoad, scheduler: Any, work: Work, lines: Any, k: Int32, stage: Int32, barrier: Any
+) -> None:
+    """By a whole warp. `lines` is from `tile_lines`."""
+    if cutlass.const_expr(lines is None):
         _load_whole(feed, tma, scheduler, work, k, stage, barrier)
+    elif lines == feed.tile.shape[0]:
+        _load_whole(feed, tma, scheduler, work, k, stage, barrier)
+    elif lines > 0:
+        _load_short(feed, tma, scheduler, work, lines, k, stage, barrier)
 
 
 def prefetch_tma(feed: Feed, tma: TmaLoad, scheduler: Any, work: Work, k: Int32) -> None:
@@ -189,20 +196,32 @@ def prefetch_tma(feed: Feed, tma: TmaLoad, scheduler: Any, work: Work, k: Int32)
     cute.prefetch(tma.whole[0], _whole(feed, tma, scheduler, work, k, 0)[1])
 
 
+def gather_sources(feed: Feed, tensor: cute.Tensor, work: Work, thread: Int32, threads: int) -> list[Int64]:
+    """Of scales (blocks of lines, runs of K) with any strides: where this thread's are for the first run.
+
+    Past the tensor's end, the last repeats.
+    """
+    entries = feed.tile.shape[0]
+    lines = [(work.first(feed.side, entries) + first + thread) * feed.granule for first in range(0, entries, threads)]
+    blocks = [cutlass.min(line // feed.block, tensor.shape[0] - 1) for line in lines]
+    return [ptx.pinned(Int64(tensor[block, None].iterator.toint())) for block in blocks]
+
+
 @cute.jit
 def gather(
-    feed: Feed, tensor: cute.Tensor, work: Work, k: Int32, stage: Int32, thread: Int32, threads: cutlass.Constexpr
+    feed: Feed, tensor: cute.Tensor, sources: list, k: Int32, stage: Int32, thread: Int32, threads: cutlass.Constexpr
 ) -> None:
-    """Scales (blocks of lines, runs of K) with any strides, one at a time. Past the tensor's end, the last repeats."""
+    """One scale at a time, from `gather_sources`."""
     entries, runs = feed.tile.shape
-    for first in cutlass.range_constexpr(0, entries * runs, threads):
-        entry, run = (first + thread) % entries, (first + thread) // entries
-        block = cutlass.min((work.first(feed.side, entries) + entry) * feed.granule // feed.block, tensor.shape[0] - 1)
-        source = tensor.iterator + cute.crd2idx(
-            (block, cutlass.min(k * runs + run, tensor.shape[1] - 1)), tensor.layout
-        )
-        if first + thread < entries * runs:
-            ptx.copy_word_async(feed.tile.address(stage, (entry, run)), source.toint())
+    for run in cutlass.range_constexpr(runs):
+        index = cutlass.min(k * runs + run, tensor.shape[1] - 1) if cutlass.const_expr(run) else k * runs
+        offset = Int64(Uint32(index)) * (tensor.stride[1] * feed.tile.item_bytes)
+        for first in cutlass.range_constexpr(0, entries, threads):
+            target, source = feed.tile.address(stage, (thread, 0), (first, run)), sources[first // threads] + offset
+            if cutlass.const_expr(first + threads <= entries):
+                ptx.copy_word_async(target, source)
+            elif thread < entries - first:
+                ptx.copy_word_async(target, source)
 
 
 @cute.jit

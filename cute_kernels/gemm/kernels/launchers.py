@@ -78,7 +78,10 @@ def gemm(
     extent = Extent.of(spec, mB, mOut.shape[:2], band, tail)
     outputs = extent, mOut, mBias, mResidual, (mRowScales, mColumnScales), mRange
     if cutlass.const_expr(spec.tma):
-        tmas = [make_tma_load(f, s, spec.multicast[1 - f.side]) for f, s in zip(feeds, sources, strict=False)]
+        tmas = [
+            make_tma_load(feed, source, spec.multicast[1 - feed.side], extent.width)
+            for feed, source in zip(feeds, sources, strict=False)
+        ]
         store_tmas = (
             make_store_tmas(spec, mOut, mResidual, extent.width) if cutlass.const_expr(spec.store_rounds) else None
         )

@@ -56,7 +56,6 @@ class Mainloop(Handle):
     def feeds(spec: KernelSpec, b: cute.Tensor, a: cute.Tensor, groups: cute.Tensor | None) -> list[Feed]:
         """One for each of the tensors, in their order."""
         rows, columns, k = spec.tile
-        gathers = spec.scaling is not None and spec.scaling.blocks  # such products are slower with pieces
         feeds = []
         for tensor, size, side in ((b, columns, 1), (a, rows, 0)):
             major = contiguous_mode(tensor) or 0
@@ -70,7 +69,7 @@ class Mainloop(Handle):
                     whole_runs=whole_runs,
                     read_once=spec.read_once and side == spec.weight_side,
                     gate_run=gate_run,
-                    trims=major == 1 and size > 8 and not gate_run and not gathers,
+                    trims=spec.trims and major == 1 and size > 8 and not gate_run,
                 )
             )
         return feeds

@@ -8,7 +8,7 @@ from cutlass import Boolean, Int32, Uint32
 
 from cute_kernels.device.functors import where
 from cute_kernels.device.handle import Handle
-from cute_kernels.gemm.spec import WIDTH_STEP, KernelSpec
+from cute_kernels.gemm.spec import KernelSpec
 
 _TURN_BARRIERS = 2  # and the next
 
@@ -32,10 +32,7 @@ class Extent(NamedTuple):
     @staticmethod
     def of(spec: KernelSpec, b: cute.Tensor, shape: tuple[Any, Any], band: Int32, tail: Int32) -> "Extent":
         rows, columns = (cute.ceil_div(shape[mode], spec.out_tile[mode] * spec.multicast[mode]) for mode in (0, 1))
-        width = None
-        if spec.spare_columns:
-            steps = cute.ceil_div(shape[1], columns * spec.multicast[1] * WIDTH_STEP)
-            width = cutlass.max(steps * WIDTH_STEP, spec.widths[-1])
+        width = spec.width_for(shape[1], columns * spec.multicast[1], cutlass.max) if spec.spare_columns else None
         return Extent(rows, columns, b.shape[2], cute.ceil_div(b.shape[1], spec.tile[2]), band, tail, width)
 
     def units(self) -> Int32:
@@ -117,8 +114,8 @@ class Scheduler(Handle):
         return Job(unit, self.tile(unit), where(tail, cut, self.k_begin), where(head, cut, self.k_end), head, tail)
 
     def shared_index(self, job: Job) -> Int32:
-        """Among the last wave's units."""
-        return job.unit - self.waves * self.step
+        """Among the last wave's tiles."""
+        return (job.unit - self.waves * self.step) * self.peers + self.peer
 
     def tile(self, unit: Int32) -> Work:
         extent = self.extent

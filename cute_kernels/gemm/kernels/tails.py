@@ -1,7 +1,7 @@
 """Stream-K's hand-over: a helper block's sums over the tail of a tile's K reach the tile's owner through scratch.
 
 No block depends on another's progress. An owner that has looked for its tail a fixed number of times sets its own
-sums aside and multiplies the tail itself, which gives the same bits.
+sums aside and multiplies the tail itself, which gives the same bits. A pair that shares its loads does so together.
 
 The scratch is never cleared. A flag counts only while it holds one of two 64-bit marks, and whichever block comes
 second wipes the mark.
@@ -15,6 +15,8 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from cute_kernels.device import ptx
 from cute_kernels.device.handle import Handle
+from cute_kernels.device.ring import Place, Ring
+from cute_kernels.device.shared import SharedMemory
 from cute_kernels.gemm.kernels.mainloop import Mainloop
 from cute_kernels.gemm.kernels.scheduler import Job, Scheduler
 
@@ -36,10 +38,12 @@ def _wipe(flag: Int64) -> None:
 
 
 class Handover(Handle):
-    """`scratch` has a row for each unit of the last wave: the helper's sums, room for the owner's, and the flag."""
+    """`scratch` has a row for each tile of the last wave: the helper's sums, room for the owner's, and the flag."""
 
-    def __init__(self, scheduler: Scheduler, scratch: cute.Tensor, patience: Int32) -> None:
+    def __init__(self, scheduler: Scheduler, memory: SharedMemory, scratch: cute.Tensor, patience: Int32) -> None:
         self.scheduler, self.spec, self.scratch, self.patience = scheduler, scheduler.spec, scratch, patience
+        if scheduler.peers > 1:
+            self.ring, self.inbox = Ring(memory, 1, 1), Int32(memory.take(4, 4).toint())
 
     def address(self, job: Job, section: Any) -> Int64:
         return (
@@ -76,7 +80,18 @@ class Handover(Handle):
                 seen = _exchange(flag, _GIVEN_UP, "acquire")
             if seen == _GIVEN:
                 _wipe(flag)
-        return self.meet(seen == _GIVEN)
+        given = Int32(seen == _GIVEN)
+        if cutlass.const_expr(self.scheduler.peers > 1):
+            given &= self.trade(given)
+        return self.meet(given)
+
+    def trade(self, word: Int32) -> Int32:
+        """The first lane's, for that of the pair's other block."""
+        self.ring.expect(0, 4)
+        barrier, first = Int32(self.ring.full.toint()), cute.arch.lane_idx() == 0
+        ptx.send_to_peer(1 - self.scheduler.peer, self.inbox, [word.bitcast(Float32)], barrier, first)
+        self.ring.wait_full(Place(0, 0))
+        return ptx.load_shared(self.inbox, 1)[0]
 
     def places(self, first: Int64) -> list[tuple[int, Int64]]:
         """Of each four of this thread's sums."""

@@ -1,19 +1,29 @@
 """Hopper's warp-specialised kernel: one warp feeds a ring of stages by TMA, and the math warps drain it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
-from cutlass.cute.nvgpu import cpasync
 
 from cute_kernels.device import ptx
 from cute_kernels.device.handle import Handle
 from cute_kernels.device.ring import Cursor, Ring
 from cute_kernels.device.shared import SharedMemory
 from cute_kernels.gemm.kernels.epilogue import Epilogue
-from cute_kernels.gemm.kernels.feed import Feed, TmaLoad, gather, load_tma, prefetch_tma, source_index, tma_bytes
+from cute_kernels.gemm.kernels.feed import (
+    Feed,
+    TmaLoad,
+    gather,
+    gather_sources,
+    load_tma,
+    prefetch_descriptors,
+    prefetch_tma,
+    source_index,
+    tile_lines,
+    tma_bytes,
+)
 from cute_kernels.gemm.kernels.limbs import leave_unless_chosen
 from cute_kernels.gemm.kernels.mainloop import Task
 from cute_kernels.gemm.kernels.row_store import RowStore
@@ -25,29 +35,43 @@ from cute_kernels.gemm.kernels.tma_store import TmaStore
 _LONE_EARLY_STAGES = 2
 
 
+class Route(NamedTuple):
+    """What all of a job's stages have in common. Beside busy math warps, a longer loop would hold the stages back."""
+
+    work: Work
+    lines: list  # of each feed that TMA loads
+    size: Int32  # the bytes that TMA delivers
+    places: list  # of each gathered feed
+
+
 class Producer(Handle):
     def __init__(
         self, scheduler: Scheduler, ring: Ring, feeds: Sequence[Feed], tmas: Sequence[TmaLoad], scales: tuple
     ) -> None:
         self.scheduler, self.ring, self.feeds, self.tmas = scheduler, ring, feeds, tmas
-        self.scales = scales
+        self.scales, self.gathered = scales, feeds[len(tmas) :]
         self.reads_early = any(feed.sealed for feed in feeds)
 
-    def open(self, work: Work, k: Int32, stage: Int32) -> None:
-        gathered = self.feeds[len(self.tmas) :]
-        for feed in gathered:
-            gather(feed, self.scales[feed.side], work, k, stage, cute.arch.lane_idx(), 32)
-        if gathered:
-            self.ring.expect_async_copies(stage)
-        self.ring.expect(stage, sum(tma_bytes(*pair, work) for pair in zip(self.feeds, self.tmas, strict=False)))
+    def route(self, work: Work) -> Route:
+        lines = [tile_lines(feed, tma, work) for feed, tma in zip(self.feeds, self.tmas, strict=False)]
+        size = sum(tma_bytes(feed, self.scheduler, count) for feed, count in zip(self.feeds, lines, strict=False))
+        places = [gather_sources(f, self.scales[f.side], work, cute.arch.lane_idx(), 32) for f in self.gathered]
+        return Route(work, lines, ptx.pinned(Int32(size)), places)
 
-    def load(self, work: Work, k: Int32, stage: Int32, sealed: bool) -> None:
+    def open(self, route: Route, k: Int32, stage: Int32) -> None:
+        for feed, places in zip(self.gathered, route.places, strict=True):
+            gather(feed, self.scales[feed.side], places, k, stage, cute.arch.lane_idx(), 32)
+        if self.gathered:
+            self.ring.expect_async_copies(stage)
+        self.ring.expect(stage, route.size)
+
+    def load(self, route: Route, k: Int32, stage: Int32, sealed: bool) -> None:
         """The sealed operands, which open the stage, or the others."""
         if sealed:
-            self.open(work, k, stage)
-        for feed, tma in zip(self.feeds, self.tmas, strict=False):
+            self.open(route, k, stage)
+        for feed, tma, lines in zip(self.feeds, self.tmas, route.lines, strict=False):
             if feed.sealed == sealed:
-                load_tma(feed, tma, self.scheduler, work, k, stage, self.ring.full + stage)
+                load_tma(feed, tma, self.scheduler, route.work, lines, k, stage, self.ring.full + stage)
 
     def prefetch(self, work: Work, k: Int32) -> None:
         for feed, tma in zip(self.feeds, self.tmas, strict=False):
@@ -64,34 +88,29 @@ class Producer(Handle):
             ptx.prefetch((gains.iterator + place).toint())
         return job
 
-    def prefetch_descriptors(self) -> None:
-        for tma in self.tmas:
-            for atom, _ in filter(None, (tma.whole, tma.piece)):
-                cpasync.prefetch_descriptor(atom)
-
     @cute.jit
-    def load_job(self, cursor: Cursor, job: Job) -> None:
+    def load_job(self, cursor: Cursor, job: Job, route: Route) -> None:
         for k in cutlass.range(job.k_begin, job.k_end, unroll=1):
             self.ring.wait_empty(cursor)
             # From here the next kernel's early reads last until this one has ended, so memory never idles.
             if k == job.k_end - self.ring.stages:
                 cute.arch.griddepcontrol_launch_dependents()
-            self.load(job.work, k, cursor.stage, sealed=True)
-            self.load(job.work, k, cursor.stage, sealed=False)
+            self.load(route, k, cursor.stage, sealed=True)
+            self.load(route, k, cursor.stage, sealed=False)
             cursor.advance()
 
     @cute.jit
     def run(self, job: Job, handover: Any) -> None:
         """The producer warp's whole life, from the block's first job on."""
         scheduler, ring = self.scheduler, self.ring
-        cursor = Cursor(ring.stages)
+        cursor, route = Cursor(ring.stages), self.route(job.work)
         ahead = Int32(0)  # stages whose sealed operands were requested while the previous kernel still ran
         if cutlass.const_expr(self.reads_early):
             ahead = cutlass.min(
                 job.k_end - job.k_begin, ring.stages if scheduler.spec.blocks > 1 else _LONE_EARLY_STAGES
             )
             for stage in cutlass.range(ahead, unroll=1):
-                self.load(job.work, job.k_begin + stage, stage, sealed=True)
+                self.load(route, job.k_begin + stage, stage, sealed=True)
         elif cutlass.const_expr(scheduler.spec.read_once):  # L2 stays coherent with what that kernel still writes
             for k in cutlass.range(job.k_begin, cutlass.min(job.k_end, job.k_begin + _LONE_EARLY_STAGES), unroll=1):
                 self.prefetch(job.work, k)
@@ -99,16 +118,17 @@ class Producer(Handle):
         if job.k_end - ring.stages < job.k_begin + ahead:
             cute.arch.griddepcontrol_launch_dependents()
         for _ in cutlass.range(ahead, unroll=1):
-            self.load(job.work, job.k_begin + cursor.stage, cursor.stage, sealed=False)
+            self.load(route, job.k_begin + cursor.stage, cursor.stage, sealed=False)
             cursor.advance()
-        self.load_job(cursor, job._replace(k_begin=job.k_begin + ahead))
+        self.load_job(cursor, job._replace(k_begin=job.k_begin + ahead), route)
         for index in cutlass.range(1, scheduler.jobs, unroll=1):
-            self.load_job(cursor, self.prepared(scheduler.job(index)))
+            later = self.prepared(scheduler.job(index))
+            self.load_job(cursor, later, self.route(later.work))
         if cutlass.const_expr(handover is not None):
             if scheduler.owns:
                 own_tail = scheduler.job(scheduler.jobs)
                 if not handover.arrives(own_tail):
-                    self.load_job(cursor, own_tail)
+                    self.load_job(cursor, own_tail, self.route(own_tail.work))
         if cutlass.const_expr(ring.peers > 1):  # other blocks still signal these barriers
             for _ in cutlass.range(ring.stages, unroll=1):
                 ring.wait_empty(cursor)
@@ -149,13 +169,15 @@ def tma_kernel(
         store = RowStore(scheduler, Epilogue(functor, mOut, mBias, mResidual, spec.vector), memory)
     ring = Ring(memory, spec.stages, spec.team_warps, scheduler.peers, scheduler.first_peer)
     producer = Producer(scheduler, ring, feeds, tmas, scales)
-    handover: Any = Handover(scheduler, mTails, patience) if cutlass.const_expr(spec.stream_k) else None
+    handover: Any = Handover(scheduler, memory, mTails, patience) if cutlass.const_expr(spec.stream_k) else None
 
     if warp == spec.math_warps:
-        producer.prefetch_descriptors()
+        prefetch_descriptors(*[each for tma in tmas for each in (tma.whole, tma.last, tma.narrow)])
         ring.initialise()
         if cutlass.const_expr(store.ring is not None):
             store.ring.initialise()
+        if cutlass.const_expr(spec.stream_k and scheduler.peers > 1):
+            handover.ring.initialise()
     first_job = scheduler.job(Int32(0))
     cute.arch.sync_threads()
     if cutlass.const_expr(mRange is not None):

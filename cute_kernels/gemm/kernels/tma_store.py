@@ -16,7 +16,7 @@ from cute_kernels.device.handle import Handle
 from cute_kernels.device.ring import Place, Ring
 from cute_kernels.device.shared import SharedMemory, SharedTile
 from cute_kernels.gemm.kernels.epilogue import finish
-from cute_kernels.gemm.kernels.feed import contiguous_mode, make_tma, moved, partition_tma
+from cute_kernels.gemm.kernels.feed import contiguous_mode, make_tma, moved, partition_tma, prefetch_descriptors
 from cute_kernels.gemm.kernels.mainloop import Mainloop
 from cute_kernels.gemm.kernels.scheduler import Scheduler, Work
 from cute_kernels.gemm.spec import Functor, KernelSpec
@@ -106,14 +106,10 @@ class TmaStore(Handle):
         cute.arch.cp_async_bulk_wait_group(0, read=True)
         cute.arch.sync_warp()
 
-    def prefetch_descriptors(self) -> None:
-        for atom, _ in filter(None, (self.store_tma, self.narrow_tma)):
-            cpasync.prefetch_descriptor(atom)
-
     @cute.jit
     def serve(self, scheduler: Scheduler) -> None:
         """The store warp's whole life."""
-        self.prefetch_descriptors()
+        prefetch_descriptors(self.store_tma, self.narrow_tma)
         cute.arch.griddepcontrol_wait()
         for turn in cutlass.range(scheduler.stored, unroll=1):
             work = scheduler.tile(scheduler.first + turn * scheduler.step)

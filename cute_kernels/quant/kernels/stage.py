@@ -32,8 +32,9 @@ def packed_feeds(spec: KernelSpec, x: cute.Tensor) -> list[Feed]:
     groups = SharedTile(Int64, (records, weights.groups_in(k)), 0, records, False, spec.stages)
     k_tiles_per_group = 0 if weights.group == PER_CHANNEL else max(1, weights.group // k)
     read_once = tokens <= 64
+    activations = SharedTile.for_mma(x.element_type, (tokens, k), 1, spec.stages)
     return [
-        Feed(SharedTile.for_mma(x.element_type, (tokens, k), 1, spec.stages), 1, whole_runs=spec.whole_runs),
+        Feed(activations, 1, whole_runs=spec.whole_runs, trims=spec.trims),
         Feed(codes, 0, whole_runs=True, sealed=True, read_once=read_once, gate_run=tile_words * spec.gated),
         Feed(groups, 0, k_tiles_per_group, sealed=True, read_once=read_once, gate_run=record_words * spec.gated),
     ]

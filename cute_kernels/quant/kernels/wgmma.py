@@ -30,11 +30,6 @@ from cute_kernels.quant.kernels.stage import PackedStage, packed_feeds
 _MOST_LATE_TOKENS = 32
 
 
-def _pinned(word: Int32) -> Int32:
-    """Computed here, and not after the wait that follows."""
-    return ptx.asm("mov.b32 $0, $1;", [Int32], word, ordered=True)[0]
-
-
 class QuantWgmma(WarpgroupMainloop):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
@@ -77,7 +72,7 @@ class QuantWgmma(WarpgroupMainloop):
             return decode_scaled(words, PACKING[bits], bits, k % TILE_COLUMNS // 16, scales)
         weights = self.packed.decode(words, k, zeros)
         if self.late:
-            return weights.set_words([_pinned(weights.words[i]) for i in range(4)])
+            return weights.set_words([ptx.pinned(weights.words[i]) for i in range(4)])
         pairs = [multiply_pair(weights.words[i], scales.of(weights, 2 * i), self.dtype) for i in range(4)]
         return weights.set_words(pairs)
 
