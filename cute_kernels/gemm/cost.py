@@ -141,6 +141,7 @@ def work(spec: KernelSpec, parts: int, problem: Problem) -> dict[str, float]:
         "doubled clusters": arithmetic / load * (cluster > 2 and spec.blocks > load),
         "cluster sum": outputs * load * in_cluster,
         "stream-K": float(tails is not None),
+        "persistent stream-K": float(tails is not None and spec.store_rounds > 0),
         "tails": tails.each if tails else 0,
         "tail sums": spec.sums_bytes * 1e-5 * (tails is not None),
         "scratch": float(parts > 1 and not in_cluster),

@@ -243,6 +243,7 @@ RATES: dict[str, dict[str, float]] = {
         "tight clusters": 0.012,
         "doubled clusters": 0.048,
         "cluster sum": 0.0097,
+        "persistent stream-K": 0.5,
         "tails": 0.39,
         "tail sums": 2.5,
         "scratch": 0.014,
