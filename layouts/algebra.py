@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar, overload
 
 from layouts.compose import compose, merged
@@ -43,7 +42,9 @@ def _plain(layout: Any, operation: str) -> Layout:
 def _inside(layout: L, function: Callable[[Layout], Layout]) -> L:
     """Applies an operation under the swizzle, if there is one."""
     found: Any = any_layout(layout)
-    return replace(found, layout=function(found.layout)) if isinstance(found, SwizzledLayout) else function(found)  # type: ignore[return-value]
+    if isinstance(found, SwizzledLayout):
+        return SwizzledLayout(found.swizzle, function(found.layout), found.offset)  # type: ignore[return-value]
+    return function(found)  # type: ignore[return-value]
 
 
 def as_tiler(tiler: Any, level: int = 0) -> Any:

@@ -6,7 +6,6 @@ import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import layouts as L
@@ -45,7 +44,7 @@ def _in_memory(options: Namespace) -> AnyLayout:
     if pointer and int(pointer[1]) != options.bits:
         raise LayoutError(f"the layout says that its elements have {pointer[1]} bits, not {options.bits}")
     if options.swizzle_on == "bytes" and isinstance(layout, L.SwizzledLayout) and not pointer:
-        return replace(layout, swizzle=layout.swizzle.to_elements(options.bits))
+        return L.SwizzledLayout(layout.swizzle.to_elements(options.bits), layout.layout, layout.offset)
     return layout
 
 

@@ -6,8 +6,9 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, TypeAlias
+
+from layouts.value import Value
 
 IntTuple: TypeAlias = "int | tuple[IntTuple, ...]"
 Leaf: TypeAlias = tuple[int, int]  # an extent and its stride
@@ -101,10 +102,10 @@ class Drawn:
         return for_notebook(self)
 
 
-@dataclass(frozen=True, init=False, repr=False)
-class Layout(Drawn):
+class Layout(Value, Drawn):
     """`shape:stride`, compact without a stride. An integer coordinate runs through the leftmost mode first."""
 
+    __match_args__ = ("shape", "stride")
     shape: IntTuple
     stride: IntTuple
 
@@ -124,8 +125,7 @@ class Layout(Drawn):
             raise LayoutError(f"every stride must be below 2**{MOST_BITS}")
         if not _congruent(shape, stride):
             raise LayoutError(f"shape {notation(shape)} and stride {notation(stride)} must be nested alike")
-        object.__setattr__(self, "shape", shape)
-        object.__setattr__(self, "stride", stride)
+        super().__init__(shape, stride)
 
     @staticmethod
     def of_leaves(leaves: Iterable[Leaf]) -> Layout:

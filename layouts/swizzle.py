@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from layouts.layout import MOST_LISTED, Drawn, IntTuple, Layout, LayoutError, integer
+from layouts.value import Value
 
 _ADDRESS_BITS = 64
 
@@ -16,20 +16,19 @@ def _log2_bytes(element_bits: int) -> int:
     return element_bits.bit_length() - 4
 
 
-@dataclass(frozen=True)
-class Swizzle(Drawn):
+class Swizzle(Value, Drawn):
     """XORs the `bits` bits that start at bit `base + shift` into those that start at bit `base`.
 
     A negative shift XORs the low bits into the high ones. A swizzle is its own inverse.
     """
 
+    __match_args__ = ("bits", "base", "shift")
     bits: int
     base: int
     shift: int
 
-    def __post_init__(self) -> None:
-        for name in ("bits", "base", "shift"):
-            object.__setattr__(self, name, integer(getattr(self, name), name))
+    def __init__(self, bits: int, base: int, shift: int) -> None:
+        super().__init__(integer(bits, "bits"), integer(base, "base"), integer(shift, "shift"))
         if self.bits < 0 or self.base < 0:
             raise LayoutError(f"bits and base of {self} must not be negative")
         if abs(self.shift) < self.bits:
@@ -51,30 +50,30 @@ class Swizzle(Drawn):
         """This swizzle of byte addresses, as one of the offsets of elements."""
         if self.bits and self.base < _log2_bytes(element_bits):
             raise LayoutError(f"{self} on byte addresses would split an element of {element_bits} bits")
-        return replace(self, base=max(0, self.base - _log2_bytes(element_bits)))
+        return Swizzle(self.bits, max(0, self.base - _log2_bytes(element_bits)), self.shift)
 
     def to_bytes(self, element_bits: int) -> Swizzle:
         """This swizzle of the offsets of elements, as one of byte addresses."""
         if self.bits and self.base < -_log2_bytes(element_bits):
             raise LayoutError(f"{self} moves elements of {element_bits} bits within a byte")
-        return replace(self, base=max(0, self.base + _log2_bytes(element_bits)))
+        return Swizzle(self.bits, max(0, self.base + _log2_bytes(element_bits)), self.shift)
 
     def __str__(self) -> str:
         return f"S<{self.bits},{self.base},{self.shift}>"
 
 
-@dataclass(frozen=True)
-class SwizzledLayout(Drawn):
+class SwizzledLayout(Value, Drawn):
     """`swizzle(offset + layout(coordinate))`. The swizzle acts on the layout's own unit, elements."""
 
+    __match_args__ = ("swizzle", "layout", "offset")
     swizzle: Swizzle
     layout: Layout
-    offset: int = 0
+    offset: int
 
-    def __post_init__(self) -> None:
-        if not (isinstance(self.swizzle, Swizzle) and isinstance(self.layout, Layout)):
-            raise TypeError(f"got {self.swizzle!r:.60} and {self.layout!r:.60}; pass a Swizzle and a Layout")
-        object.__setattr__(self, "offset", integer(self.offset, "offset"))
+    def __init__(self, swizzle: Swizzle, layout: Layout, offset: int = 0) -> None:
+        if not (isinstance(swizzle, Swizzle) and isinstance(layout, Layout)):
+            raise TypeError(f"got {swizzle!r:.60} and {layout!r:.60}; pass a Swizzle and a Layout")
+        super().__init__(swizzle, layout, integer(offset, "offset"))
 
     @property
     def shape(self) -> IntTuple:

@@ -95,6 +95,20 @@ def test_a_swizzle_changes_units():
         assert all(on_elements(i) * bits == 8 * on_bytes(i * bits // 8) for i in range(0, 4096, 2))
 
 
+def test_layouts_and_swizzles_are_immutable_values():
+    texts = ["8:1", "8:2", "S<3,3,3> o 0 o 8:1", "S<3,3,3> o 1 o 8:1", "S<2,3,3> o 0 o 8:1"]
+    values = [*map(L.parse, texts), L.Swizzle(3, 3, 3), L.Swizzle(3, 4, 3)]
+    for value in values:
+        twin = pickle.loads(pickle.dumps(value))
+        assert [other for other in values if other == twin] == [value] and hash(twin) == hash(value)
+        assert eval(repr(value), vars(L)) == value
+        with pytest.raises(AttributeError, match="immutable"):
+            setattr(value, value.__match_args__[0], 1)
+        with pytest.raises(AttributeError, match="immutable"):
+            delattr(value, value.__match_args__[0])
+    assert L.Layout(8, 1) != (8, 1)
+
+
 def test_the_core_loads_quickly_and_needs_the_standard_library_only(tmp_path):
     code = (
         "import sys, time; start = time.process_time(); import layouts as L; took = time.process_time() - start;"
