@@ -96,9 +96,9 @@ def make_tma_load(feed: Feed, tensor: cute.Tensor, sharers: int, width: Int32 | 
     def box(lines: Int32) -> Box:
         return Box.of(tensor, _box_height(lines, sharers), feed.tile.run)
 
-    narrows = feed.side == 1 and width is not None
-    last = (tensor.shape[0] - 1) % (width if narrows else feed.tile.shape[0]) + 1
-    return TmaLoad(whole, box(last), box(width) if narrows else None, tensor.shape[0])
+    work = Work(0, 0, 0, width)
+    last = (tensor.shape[0] - 1) % work.span(feed.side, feed.tile.shape[0]) + 1
+    return TmaLoad(whole, box(last), box(width) if work.narrows(feed.side) else None, tensor.shape[0])
 
 
 def prefetch_descriptors(*tmas: tuple | Box | None) -> None:
@@ -135,7 +135,7 @@ def tile_lines(feed: Feed, tma: TmaLoad, work: Work) -> Int32 | None:
         return None
     extent = feed.tile.shape[0]
     inside = cutlass.max(0, tma.lines - work.first(feed.side, extent))
-    return ptx.pinned(cutlass.min(inside, work.width if work.narrows(feed.side) else extent))
+    return ptx.pinned(cutlass.min(inside, work.span(feed.side, extent)))
 
 
 def tma_bytes(feed: Feed, scheduler: Any, lines: Int32 | None) -> Any:
@@ -172,8 +172,7 @@ def _load_short(
     line = share * (((lines + _SWIZZLED_LINES - 1) & -_SWIZZLED_LINES) - _box_height(lines, sharers))
     mask = scheduler.multicast_mask(feed.side) if sharers > 1 else None
     for start in range(0, tile.shape[1], tile.run):
-        target = Int32(tile.base.toint()) + stage * tile.stage_bytes
-        target += (start * tile.shape[0] + line * tile.run) * tile.item_bytes
+        target = tile.address(stage, (line, 0), (0, start))
         origin = work.first(feed.side, tile.shape[0]) + line, k * tile.shape[1] + start, work.batch
         load_box(box, target, Int32(barrier.toint()), origin, mask, _EVICT_FIRST if feed.read_once else None)
 

@@ -50,9 +50,13 @@ class Work(NamedTuple):
     def narrows(self, side: int) -> bool:
         return side == 1 and self.width is not None
 
+    def span(self, side: int, extent: int) -> Any:
+        """Its number of rows or columns, where a whole tile has `extent` of them."""
+        return self.width if self.narrows(side) else extent
+
     def first(self, side: int, extent: int) -> Int32:
-        """Its first row or column, where a whole tile has `extent` of them."""
-        return (self.row, self.column)[side] * (self.width if self.narrows(side) else extent)
+        """The first of those."""
+        return (self.row, self.column)[side] * self.span(side, extent)
 
 
 class Job(NamedTuple):

@@ -38,7 +38,7 @@ _LONE_EARLY_STAGES = 2
 class Route(NamedTuple):
     """What all of a job's stages have in common. Beside busy math warps, a longer loop would hold the stages back."""
 
-    work: Work
+    job: Job
     lines: list  # of each feed that TMA loads
     size: Int32  # the bytes that TMA delivers
     places: list  # of each gathered feed
@@ -52,11 +52,12 @@ class Producer(Handle):
         self.scales, self.gathered = scales, feeds[len(tmas) :]
         self.reads_early = any(feed.sealed for feed in feeds)
 
-    def route(self, work: Work) -> Route:
+    def route(self, job: Job) -> Route:
+        work = job.work
         lines = [tile_lines(feed, tma, work) for feed, tma in zip(self.feeds, self.tmas, strict=False)]
         size = sum(tma_bytes(feed, self.scheduler, count) for feed, count in zip(self.feeds, lines, strict=False))
         places = [gather_sources(f, self.scales[f.side], work, cute.arch.lane_idx(), 32) for f in self.gathered]
-        return Route(work, lines, ptx.pinned(Int32(size)), places)
+        return Route(job, lines, ptx.pinned(Int32(size)), places)
 
     def open(self, route: Route, k: Int32, stage: Int32) -> None:
         for feed, places in zip(self.gathered, route.places, strict=True):
@@ -71,7 +72,7 @@ class Producer(Handle):
             self.open(route, k, stage)
         for feed, tma, lines in zip(self.feeds, self.tmas, route.lines, strict=False):
             if feed.sealed == sealed:
-                load_tma(feed, tma, self.scheduler, route.work, lines, k, stage, self.ring.full + stage)
+                load_tma(feed, tma, self.scheduler, route.job.work, lines, k, stage, self.ring.full + stage)
 
     def prefetch(self, work: Work, k: Int32) -> None:
         for feed, tma in zip(self.feeds, self.tmas, strict=False):
@@ -89,11 +90,11 @@ class Producer(Handle):
         return job
 
     @cute.jit
-    def load_job(self, cursor: Cursor, job: Job, route: Route) -> None:
-        for k in cutlass.range(job.k_begin, job.k_end, unroll=1):
+    def load_job(self, cursor: Cursor, route: Route, loaded: Int32 = 0) -> None:
+        for k in cutlass.range(route.job.k_begin + loaded, route.job.k_end, unroll=1):
             self.ring.wait_empty(cursor)
             # From here the next kernel's early reads last until this one has ended, so memory never idles.
-            if k == job.k_end - self.ring.stages:
+            if k == route.job.k_end - self.ring.stages:
                 cute.arch.griddepcontrol_launch_dependents()
             self.load(route, k, cursor.stage, sealed=True)
             self.load(route, k, cursor.stage, sealed=False)
@@ -103,7 +104,7 @@ class Producer(Handle):
     def run(self, job: Job, handover: Any) -> None:
         """The producer warp's whole life, from the block's first job on."""
         scheduler, ring = self.scheduler, self.ring
-        cursor, route = Cursor(ring.stages), self.route(job.work)
+        cursor, route = Cursor(ring.stages), self.route(job)
         ahead = Int32(0)  # stages whose sealed operands were requested while the previous kernel still ran
         if cutlass.const_expr(self.reads_early):
             ahead = cutlass.min(
@@ -120,15 +121,14 @@ class Producer(Handle):
         for _ in cutlass.range(ahead, unroll=1):
             self.load(route, job.k_begin + cursor.stage, cursor.stage, sealed=False)
             cursor.advance()
-        self.load_job(cursor, job._replace(k_begin=job.k_begin + ahead), route)
+        self.load_job(cursor, route, ahead)
         for index in cutlass.range(1, scheduler.jobs, unroll=1):
-            later = self.prepared(scheduler.job(index))
-            self.load_job(cursor, later, self.route(later.work))
+            self.load_job(cursor, self.route(self.prepared(scheduler.job(index))))
         if cutlass.const_expr(handover is not None):
             if scheduler.owns:
                 own_tail = scheduler.job(scheduler.jobs)
                 if not handover.arrives(own_tail):
-                    self.load_job(cursor, own_tail, self.route(own_tail.work))
+                    self.load_job(cursor, self.route(own_tail))
         if cutlass.const_expr(ring.peers > 1):  # other blocks still signal these barriers
             for _ in cutlass.range(ring.stages, unroll=1):
                 ring.wait_empty(cursor)
